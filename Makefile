@@ -1,0 +1,78 @@
+# `make` builds, `make install` installs. docs/testing.md describes the other targets.
+
+PREFIX ?= /usr/local
+BUILD ?= build
+GO ?= go
+CFLAGS ?= -O2 -g
+# What runs the target's programs when cross-compiling, such as qemu-aarch64.
+RUN ?=
+VERSION ?= 0.1.0$(shell TZ=UTC git log -1 --format=+%cd.%h --date=format-local:%Y%m%d%H%M%S 2>/dev/null)
+
+MULTIARCH = $(shell $(CC) -print-multiarch)
+PLUGINDIR ?= $(PREFIX)/$(if $(MULTIARCH),lib/$(MULTIARCH)/slurm-wlm,lib64/slurm)
+SBINDIR ?= $(PREFIX)/sbin
+DATADIR ?= $(PREFIX)/share
+UNITDIR ?= $(PREFIX)/lib/systemd/system
+
+SOURCES = Makefile go.mod go.sum $(filter-out %_test.go,$(wildcard cmode/*.go nvml/*.go internal/*/*.go))
+
+# Go's cache does not look at system headers, so the Slurm release goes into the flags.
+# go-nvml's header uses what it deprecates.
+GO_BUILD = CGO_ENABLED=1 CC='$(CC)' \
+	CGO_CPPFLAGS="$(CPPFLAGS) -DBUILT_FOR_SLURM=$$(cat $(BUILD)/slurm-version)" \
+	CGO_CFLAGS='$(CFLAGS) -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -fstack-protector-strong -fstack-clash-protection -Wno-deprecated-declarations' \
+	$(GO) build -trimpath -buildvcs=false
+# go-nvml binds NVML's symbols at their first call, which -z now would not survive.
+LINK = $(LDFLAGS) -fuse-ld=bfd -Wl,-z,relro,-z,noexecstack,-z,lazy
+GO_LINK = -s -w -buildid= -X main.version=$(VERSION)
+
+.PHONY: all install clean FORCE
+.DELETE_ON_ERROR:
+
+all: $(BUILD)/gpu_cmode.so $(BUILD)/gpu-cmode
+
+# These two change only when their contents do, and then everything is built again.
+$(BUILD)/slurm-version: FORCE
+	@mkdir -p $(BUILD)
+	@new=$$(scripts/slurm-version $(CC) $(CPPFLAGS)) && { [ "$$new" = "$$(cat $@ 2>/dev/null)" ] || echo "$$new" >$@; }
+$(BUILD)/version: FORCE
+	@mkdir -p $(BUILD)
+	@[ '$(VERSION)' = "$$(cat $@ 2>/dev/null)" ] || echo '$(VERSION)' >$@
+
+# The linker runs in another folder, and Go cannot pass it every path that a checkout may
+# have, so its scripts are copied to a plain one.
+$(BUILD)/gpu_cmode.so: $(SOURCES) $(wildcard spank/*) scripts/loadcheck.c $(BUILD)/slurm-version $(BUILD)/version
+	@echo "building $@ for Slurm $$(cat $(BUILD)/slurm-version)"
+	@tmp=$$(mktemp -d /tmp/gpu_cmode.XXXXXX) && trap 'rm -r "$$tmp"' EXIT && trap exit INT TERM && \
+	cp spank/plugin.ld spank/plugin.map "$$tmp" && \
+	$(GO_BUILD) -buildmode=c-shared -tags worker -o $(BUILD)/unchecked.so -ldflags "$(GO_LINK) -extldflags \
+		'$(LINK) -Wl,-T,$$tmp/plugin.ld,--version-script,$$tmp/plugin.map $$($(CC) -print-file-name=Scrt1.o)'" ./spank
+	@$(CC) $(CFLAGS) $(LDFLAGS) -o $(BUILD)/loadcheck scripts/loadcheck.c -ldl
+	@$(RUN) $(BUILD)/loadcheck $(BUILD)/unchecked.so
+	@rm $(BUILD)/unchecked.h && mv $(BUILD)/unchecked.so $@
+
+$(BUILD)/gpu-cmode: $(SOURCES) $(wildcard cmd/gpu-cmode/*.go) $(BUILD)/slurm-version $(BUILD)/version
+	@echo "building $@"
+	@$(GO_BUILD) -buildmode=pie -o $@ -ldflags "$(GO_LINK) -extldflags '$(LINK)'" ./cmd/gpu-cmode
+	@touch $@
+
+# The plugin arrives by a rename, since running steps start it by its name.
+install: all
+	install -Dm 644 $(BUILD)/gpu_cmode.so "$(DESTDIR)$(PLUGINDIR)/.gpu_cmode.so.new"
+	mv "$(DESTDIR)$(PLUGINDIR)/.gpu_cmode.so.new" "$(DESTDIR)$(PLUGINDIR)/gpu_cmode.so"
+	install -Dm 755 $(BUILD)/gpu-cmode "$(DESTDIR)$(SBINDIR)/gpu-cmode"
+	install -Dm 644 -t "$(DESTDIR)$(DATADIR)/man/man8" docs/gpu_cmode.8 docs/gpu-cmode.8
+	sed 's|^required gpu_cmode.so|required $(PLUGINDIR)/gpu_cmode.so|' plugstack.conf.example | \
+		install -Dm 644 /dev/stdin "$(DESTDIR)$(DATADIR)/gpu_cmode/gpu_cmode.conf"
+	sed 's|@SBINDIR@|$(SBINDIR)|' scripts/package/gpu-cmode-reset.service | \
+		install -Dm 644 /dev/stdin "$(DESTDIR)$(UNITDIR)/gpu-cmode-reset.service"
+
+clean:
+	rm -rf build
+
+.PHONY: deb rpm lint test test-clients test-packages test-portability test-matrix demo soak bench
+deb rpm: all
+	@GO='$(GO)' scripts/package/build $@ '$(BUILD)'
+
+lint test test-clients test-packages test-portability test-matrix demo soak bench:
+	@scripts/$@

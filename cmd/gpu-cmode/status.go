@@ -1,0 +1,98 @@
+package main
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"os"
+	"strings"
+	"text/tabwriter"
+
+	"gpu_cmode/cmode"
+)
+
+// The fields of status --json, which gpu-cmode(8) promises.
+type (
+	gpuJSON struct {
+		Device   string       `json:"device"`
+		UUID     string       `json:"uuid"`
+		MIG      bool         `json:"mig"`
+		Mode     cmode.Mode   `json:"mode"`
+		Expected cmode.Mode   `json:"expected"`
+		OK       bool         `json:"ok"`
+		Holders  []holderJSON `json:"holders"`
+		Error    string       `json:"error"`
+	}
+	holderJSON struct {
+		Job  uint32     `json:"job"`
+		Step string     `json:"step"`
+		User string     `json:"user"`
+		Mode cmode.Mode `json:"mode"`
+	}
+)
+
+func status(o options) []error {
+	node, err := openNode(o)
+	if err != nil {
+		return []error{err}
+	}
+	gpus, err := node.Status()
+	faults := faultsOf(node, gpus, err)
+	if err != nil && len(faults) > 0 {
+		return faults
+	}
+	show := printTable
+	if o.json {
+		show = printJSON
+	}
+	if err := show(gpus); err != nil {
+		faults = append(faults, err)
+	}
+	return faults
+}
+
+func wrongMode(gpu cmode.Status) bool {
+	return gpu.Mode != "" && gpu.Expected != "" && gpu.Mode != gpu.Expected
+}
+
+func printTable(gpus []cmode.Status) error {
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	rows := "GPU\tUUID\tMODE\tHELD BY\n"
+	for _, gpu := range gpus {
+		mode := cmp.Or(string(gpu.Mode), "?")
+		if gpu.MIG {
+			mode = "none (MIG)"
+		} else if wrongMode(gpu) {
+			mode += " (! should be " + string(gpu.Expected) + ")"
+		}
+		var holders []string
+		for _, holder := range gpu.Holders {
+			holders = append(holders, holder.String())
+		}
+		rows += fmt.Sprintf("%s\t%s\t%s\t%s\n", cmp.Or(gpu.Path, "?"), cmp.Or(gpu.UUID, "?"), mode, cmp.Or(strings.Join(holders, ", "), "-"))
+	}
+	if _, err := table.Write([]byte(rows)); err != nil {
+		return err
+	}
+	return table.Flush()
+}
+
+func printJSON(gpus []cmode.Status) error {
+	list := []gpuJSON{}
+	for _, gpu := range gpus {
+		entry := gpuJSON{
+			Device: gpu.Path, UUID: gpu.UUID, MIG: gpu.MIG, Mode: gpu.Mode, Expected: gpu.Expected,
+			OK: gpu.Err == nil && !wrongMode(gpu), Holders: []holderJSON{},
+		}
+		if gpu.Err != nil {
+			entry.Error = gpu.Err.Error()
+		}
+		for _, h := range gpu.Holders {
+			entry.Holders = append(entry.Holders, holderJSON{h.Job, h.Name(), h.User, h.Mode})
+		}
+		list = append(list, entry)
+	}
+	encoder := json.NewEncoder(os.Stdout)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(map[string]any{"gpus": list})
+}

@@ -1,0 +1,70 @@
+// Package cmode holds the rules of gpu_cmode: the modes, the site's settings, which GPUs
+// are a step's, and the claims that decide each GPU's mode. It knows neither Slurm's
+// interface nor NVIDIA's.
+package cmode
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// Mode is a compute mode, by the name that users know it by. Empty means none.
+type Mode string
+
+// The compute modes.
+const (
+	Shared     Mode = "shared"
+	Exclusive  Mode = "exclusive"
+	Prohibited Mode = "prohibited"
+)
+
+var allModes = []Mode{Shared, Exclusive, Prohibited}
+
+// maxQuoted is the most of anyone's text that a message repeats, in bytes.
+const maxQuoted = 64
+
+func (m Mode) valid() bool { return slices.Contains(allModes, m) }
+
+// parseMode reads a mode as people type it. An error offers the given choices.
+func parseMode(text string, choices []Mode) (Mode, error) {
+	name := strings.ToLower(text)
+	if name == "exclusive_process" {
+		return Exclusive, nil
+	}
+	if Mode(name).valid() {
+		return Mode(name), nil
+	}
+	hint := ""
+	if name == "default" {
+		hint = " (NVIDIA means shared by it; for this site's default, ask for no mode)"
+	} else if _, err := strconv.Atoi(name); err == nil {
+		hint = " (tools disagree on what the numbers mean)"
+	}
+	return "", fmt.Errorf("unknown mode %s%s: use %s", quote(text), hint, oneOf(choices))
+}
+
+// quote makes untrusted text safe for one line of a log.
+func quote(text string) string {
+	if len(text) > maxQuoted {
+		return strconv.QuoteToASCII(text[:maxQuoted]) + "..."
+	}
+	return strconv.QuoteToASCII(text)
+}
+
+// oneOf writes "a, b or c".
+func oneOf(modes []Mode) string {
+	var text strings.Builder
+	for i, m := range modes {
+		switch {
+		case i == 0:
+		case i == len(modes)-1:
+			text.WriteString(" or ")
+		default:
+			text.WriteString(", ")
+		}
+		text.WriteString(string(m))
+	}
+	return text.String()
+}

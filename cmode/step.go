@@ -1,0 +1,72 @@
+package cmode
+
+import (
+	"fmt"
+	"strconv"
+)
+
+// Slurm's ids for the steps that have no number.
+const (
+	interactiveStep uint32 = 0xfffffffa
+	batchStep       uint32 = 0xfffffffb
+	externStep      uint32 = 0xfffffffc
+)
+
+// Step is one run of a Slurm step on this node.
+type Step struct {
+	Job  uint32 `json:"job"`
+	ID   uint32 `json:"step"`
+	User string `json:"user"`
+	// Folder is the name, from Node.Begin, of the folder that the step's slurmstepd keeps
+	// locked. A requeued job gets a new one, so its old claims stay dead.
+	Folder string `json:"folder"`
+}
+
+// Name is the step's name in Slurm's own output: its number, batch, interactive or extern.
+func (s Step) Name() string {
+	switch s.ID {
+	case interactiveStep:
+		return "interactive"
+	case batchStep:
+		return "batch"
+	case externStep:
+		return "extern"
+	}
+	return strconv.FormatUint(uint64(s.ID), 10)
+}
+
+func (s Step) String() string {
+	return fmt.Sprintf("job %d step %s (%s)", s.Job, s.Name(), s.User)
+}
+
+// depth orders the steps of a job from the outside in.
+func (s Step) depth() int {
+	switch s.ID {
+	case externStep:
+		return 0
+	case batchStep, interactiveStep:
+		return 1
+	}
+	return 2
+}
+
+// Grant is what Slurm gave a step on this node.
+type Grant struct {
+	list   string // positions in the node's GRES list
+	shared string // the variable that shows other jobs may use the same GPUs
+}
+
+// Grant reads the step's grant from its environment, or returns false if it has no GPU.
+// It takes only the variables that Slurm overwrites in this kind of step.
+func (s Step) Grant(env map[string]string) (Grant, bool) {
+	grant := Grant{list: env["SLURM_JOB_GPUS"]}
+	if s.depth() == 2 {
+		grant.list = env["SLURM_STEP_GPUS"]
+	}
+	for _, name := range []string{"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "SLURM_SHARDS_ON_NODE"} {
+		if env[name] != "" {
+			grant.shared = name
+		}
+	}
+	return grant, grant.list != ""
+}

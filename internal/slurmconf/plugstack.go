@@ -1,0 +1,84 @@
+package slurmconf
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+)
+
+// Plugin is a line of plugstack.conf.
+type Plugin struct {
+	Where    string // file:line
+	Required bool
+	Path     string
+	Args     []string
+}
+
+// Stack is plugstack.conf with its includes in place.
+type Stack struct {
+	Plugins []Plugin
+	// Ignored describes the lines that have no effect in Slurm, though they seem to.
+	Ignored []string
+}
+
+// ReadPlugstack reads plugstack.conf by Slurm's rules: keywords are in lower case, a
+// missing file is an empty one, and the CR of a Windows line end is part of the last word.
+func ReadPlugstack(path string) (Stack, error) {
+	var s Stack
+	err := s.read(path, 0)
+	return s, err
+}
+
+func (s *Stack) read(path string, depth int) error {
+	if depth > maxIncludeDepth {
+		return fmt.Errorf("%s: includes itself", path)
+	}
+	data, err := os.ReadFile(path)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	for i, text := range strings.Split(string(data), "\n") {
+		where := fmt.Sprintf("%s:%d", path, i+1)
+		text, _, _ = strings.Cut(text, "#")
+		words := strings.FieldsFunc(text, func(c rune) bool { return c == ' ' || c == '\t' })
+		switch {
+		case strings.TrimSpace(text) == "":
+		case len(words) > 1 && (words[0] == "required" || words[0] == "optional"):
+			s.Plugins = append(s.Plugins, Plugin{where, words[0] == "required", words[1], words[2:]})
+		case len(words) > 1 && words[0] == "include":
+			if err := s.include(where, beside(path, words[1]), depth); err != nil {
+				return err
+			}
+		default:
+			s.Ignored = append(s.Ignored, fmt.Sprintf("%s: Slurm ignores %.80q: a line is required, optional or include, then a path", where, text))
+		}
+	}
+	return nil
+}
+
+func (s *Stack) include(where, pattern string, depth int) error {
+	if strings.HasSuffix(pattern, "\r") {
+		s.Ignored = append(s.Ignored, where+": the include matches nothing, for it ends in a CR: save the file with Unix line ends")
+	}
+	for _, path := range Glob(pattern) {
+		if err := s.read(path, depth+1); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Glob is glob(3): unlike filepath.Glob, its wildcards pass over hidden files.
+func Glob(pattern string) []string {
+	matches, _ := filepath.Glob(strings.ReplaceAll(pattern, "[!", "[^"))
+	var paths []string
+	for _, path := range matches {
+		if !strings.HasPrefix(filepath.Base(path), ".") || strings.HasPrefix(filepath.Base(pattern), ".") {
+			paths = append(paths, path)
+		}
+	}
+	return paths
+}

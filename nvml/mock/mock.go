@@ -1,0 +1,103 @@
+// Package mock is a cmode.Driver for tests: GPUs that keep a mode, and faults on demand.
+package mock
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+
+	"gpu_cmode/cmode"
+)
+
+// Driver is a node's GPUs. Set its fields before it is used.
+type Driver struct {
+	GPUs []cmode.GPU // in the order of their indices
+	// Fault, if set, runs before each call, with the method's name and the GPU's device
+	// number (-1 for Count). It may block. An error from it fails the call.
+	Fault func(method string, device int) error
+
+	mu    sync.Mutex
+	modes map[int]cmode.Mode
+	calls int
+}
+
+// New returns GPUs in exclusive mode with the given device numbers.
+func New(devices ...int) *Driver {
+	d := &Driver{modes: map[int]cmode.Mode{}}
+	for _, device := range devices {
+		d.GPUs = append(d.GPUs, cmode.GPU{Device: device, UUID: fmt.Sprintf("GPU-%d", device)})
+		d.modes[device] = cmode.Exclusive
+	}
+	return d
+}
+
+// Peek returns a GPU's mode without a call.
+func (d *Driver) Peek(device int) cmode.Mode {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.modes[device]
+}
+
+// Poke sets a GPU's mode without a call.
+func (d *Driver) Poke(device int, mode cmode.Mode) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.modes[device] = mode
+}
+
+// Calls returns how many calls have been made.
+func (d *Driver) Calls() int {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.calls
+}
+
+func (d *Driver) call(method string, device int) error {
+	d.mu.Lock()
+	d.calls++
+	d.mu.Unlock()
+	if d.Fault == nil {
+		return nil
+	}
+	return d.Fault(method, device)
+}
+
+func (d *Driver) callOn(method, uuid string) (device int, err error) {
+	for _, gpu := range d.GPUs {
+		if gpu.UUID == uuid && gpu.MIG {
+			return 0, errors.New("not supported")
+		} else if gpu.UUID == uuid {
+			return gpu.Device, d.call(method, gpu.Device)
+		}
+	}
+	return 0, errors.New("not found")
+}
+
+// Count implements cmode.Driver.
+func (d *Driver) Count() (int, error) { return len(d.GPUs), d.call("Count", -1) }
+
+// Describe implements cmode.Driver.
+func (d *Driver) Describe(index int) (cmode.GPU, error) {
+	if err := d.call("Describe", d.GPUs[index].Device); err != nil {
+		return cmode.GPU{}, err
+	}
+	return d.GPUs[index], nil
+}
+
+// Mode implements cmode.Driver.
+func (d *Driver) Mode(uuid string) (cmode.Mode, error) {
+	device, err := d.callOn("Mode", uuid)
+	if err != nil {
+		return "", err
+	}
+	return d.Peek(device), nil
+}
+
+// SetMode implements cmode.Driver.
+func (d *Driver) SetMode(uuid string, mode cmode.Mode) error {
+	device, err := d.callOn("SetMode", uuid)
+	if err == nil {
+		d.Poke(device, mode)
+	}
+	return err
+}

@@ -1,0 +1,148 @@
+# Helpers for the scripts that set up and run the tests. Source it from the top of the checkout.
+# shellcheck shell=bash
+
+# Downloads that outlive a checkout. Removing this folder undoes them all.
+cache=/var/cache/gpu_cmode-test
+
+PATH=$PATH:/usr/sbin:/sbin
+if [ -x $cache/go/usr/lib/go/bin/go ]; then
+	PATH=$cache/go/usr/lib/go/bin:$PATH
+fi
+
+say() { echo "$*" >&2; }
+
+die() {
+	say "${0##*/}: $*"
+	exit 1
+}
+
+as_root() {
+	if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+# need_packages PACKAGE... installs those that the machine lacks.
+need_packages() {
+	local package missing=()
+	command -v apt-get >/dev/null || die "the tests set themselves up on Debian only"
+	for package; do
+		[ "$(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] ||
+			missing+=("$package")
+	done
+	[ ${#missing[@]} != 0 ] || return 0
+	say "Installing Debian packages: ${missing[*]}"
+	as_root apt-get update -qq >&2
+	as_root env DEBIAN_FRONTEND=noninteractive \
+		apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# debian_tree FOLDER SUITE --variant=... --include=... [OPTION...]
+# has mmdebstrap make FOLDER, unless it is there.
+debian_tree() {
+	local folder=$1 suite=$2
+	shift 2
+	[ ! -d "$folder" ] || return 0
+	need_packages mmdebstrap debian-archive-keyring
+	say "Unpacking Debian $suite packages into $folder: ${2#--include=}"
+	as_root mkdir -p $cache
+	as_root rm -rf --one-file-system "$folder.part"
+	# In a mount namespace of its own, an interrupted mmdebstrap leaves no mount behind.
+	as_root unshare --mount mmdebstrap --quiet "$@" "$suite" "$folder.part" >/dev/null ||
+		die "mmdebstrap could not unpack Debian $suite; the cause is above"
+	as_root mv "$folder.part" "$folder"
+}
+
+# need_go makes sure of a C compiler and of Go 1.24 or later, which Debian 12 lacks.
+need_go() {
+	need_packages gcc libc6-dev make git ca-certificates
+	if [[ $(go env GOVERSION 2>/dev/null) =~ ^go1\.([0-9]+) ]] && ((BASH_REMATCH[1] >= 24)); then
+		return 0
+	fi
+	debian_tree $cache/go trixie --variant=extract --include=golang-go
+	PATH=$cache/go/usr/lib/go/bin:$PATH
+}
+
+# slurm_root SUITE [PACKAGE...] sets $root to a Debian system with that suite's Slurm, and
+# $build to a folder for what is built against it. The machine's own Slurm plays no part.
+slurm_root() {
+	local suite=$1 packages
+	shift
+	packages=$(IFS=, && echo "slurmctld,slurmd,slurm-client,libslurm-dev,munge,iproute2,procps,mount,kmod${*:+,$*}")
+	root=$cache/$suite-$(cksum <<<"$packages" | cut -d' ' -f1)
+	build=build/$suite
+	# opt/include offers Slurm's headers without this system's libc headers.
+	# shellcheck disable=SC2016 # mmdebstrap supplies $1
+	debian_tree "$root" "$suite" --variant=essential --include="$packages" \
+		--customize-hook='mkdir "$1/opt/include" && ln -s ../../usr/include/slurm "$1/opt/include"'
+}
+
+# make_for_root TARGET... builds against the Slurm in $root.
+make_for_root() {
+	make --no-print-directory -s BUILD="$build" CPPFLAGS="-I$root/opt/include" "$@"
+}
+
+# conda_env NAME PACKAGE... installs conda-forge packages into $cache/NAME, unless they are there.
+conda_env() {
+	local folder=$cache/$1 micromamba
+	shift
+	[ "$(cat "$folder/packages" 2>/dev/null)" != "$*" ] || return 0
+	micromamba=$(command -v micromamba) || die "install micromamba, which fetches $* from conda-forge"
+	say "Installing from conda-forge into $folder: $*"
+	as_root "$micromamba" create -qy --root-prefix $cache/mamba --prefix "$folder" \
+		--override-channels -c conda-forge "$@" >&2
+	echo "$*" | as_root tee "$folder/packages" >/dev/null
+}
+
+# go_tool NAME PACKAGE@VERSION builds build/tools/NAME, unless that version is there.
+go_tool() {
+	[ "$(cat "build/tools/$1.version" 2>/dev/null)" != "$2" ] || return 0
+	say "Building $2 into build/tools"
+	GOBIN=$PWD/build/tools go install "$2"
+	echo "$2" >"build/tools/$1.version"
+}
+
+# nvml_headers prints the folder with NVIDIA's nvml.h, which go-nvml ships.
+nvml_headers() {
+	go mod download github.com/NVIDIA/go-nvml
+	echo "$(go list -m -f '{{.Dir}}' github.com/NVIDIA/go-nvml)/pkg/nvml"
+}
+
+# build_kit puts into $build all that a test cluster installs: the product, built for the
+# Slurm in $root, and the stand-ins for NVIDIA's software.
+build_kit() {
+	local cc=(gcc -O2 -Wall -Wextra -Werror -isystem "$(nvml_headers)")
+	local library=("${cc[@]}" -shared -fPIC) nvml=$build/libnvidia-ml.so.1
+	make_for_root all
+	"${library[@]}" -Wl,-soname,libnvidia-ml.so.1 -o "$nvml" test/standin/nvml.c
+	"${library[@]}" -DINCOMPLETE -o "$build/incomplete.so" test/standin/nvml.c
+	"${library[@]}" -o "$build/libcuda.so.1" test/standin/cuda.c "$nvml"
+	"${library[@]}" -o "$build/spy.so" test/standin/spy.c
+	"${cc[@]}" -o "$build/nvidia-smi" test/standin/nvidia-smi.c "$nvml"
+	cp scripts/acceptance scripts/cuda_contexts.py README.md "$build"
+	chmod -R a+rX "$build" # whatever the umask, the cluster's users must read them
+}
+
+# run_isolated PROGRAM [ARGUMENT...] runs a program that starts test clusters.
+run_isolated() { as_root scripts/isolate "$root" "$build" "$@"; }
+
+# run_program NAME [ARGUMENT...] builds test/NAME and runs it on Debian 12's Slurm.
+run_program() {
+	need_go
+	slurm_root bookworm
+	build_kit
+	CGO_ENABLED=0 go build -buildvcs=false -o "$build/$1" "./test/$1"
+	run_isolated "$build/$1" "${@:2}"
+}
+
+# build_tests PACKAGE compiles a package's tests to $build/NAME.test.
+build_tests() { CGO_ENABLED=0 go test -buildvcs=false -c -o "$build/${1##*/}.test" "$1"; }
+
+# run_tests PACKAGE [FLAG...] runs tests that need clusters, and reports them as go test does.
+run_tests() {
+	local status=0 began=$SECONDS
+	build_tests "$1"
+	run_isolated "$build/${1##*/}.test" -test.v -test.parallel=6 -test.timeout=20m "${@:2}" | without_progress || status=$?
+	printf '%s\tgpu_cmode/%s\t%ss\n' "$([ $status = 0 ] && echo 'ok  ' || echo FAIL)" "${1#./}" $((SECONDS - began))
+	return $status
+}
+
+without_progress() { sed -u '/^=== \(RUN\|PAUSE\|CONT\|NAME\)/d'; }

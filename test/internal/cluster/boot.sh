@@ -1,0 +1,95 @@
+#!/bin/bash
+# Process 1 of one host of the test cluster, started in new mount, PID, UTS and IPC
+# namespaces. It builds the host's files, says "ready", and ends, taking every process and
+# mount of the host with it, when its standard input closes.
+#
+# usage: boot.sh NAME DEBIAN_ROOT SHARED_FOLDER KIT_FOLDER CGROUP_BRANCH... [-- FOLDER_TO_SHOW...]
+set -eu
+
+if [ "$1" != --inside ]; then
+	# Move into the branch before the cgroup namespace starts, so that Slurm sees nothing above it.
+	for branch in "${@:5}"; do
+		[ "$branch" != -- ] || break
+		echo $$ >"$branch/cgroup.procs"
+	done
+	exec unshare --cgroup bash "$0" --inside "$@"
+fi
+name=$2 debian=$3 shared=$4 kit=$5
+shift 5
+
+mount --make-rprivate /
+mkdir -p "$shared/$name/layers"
+cd "$shared/$name/layers"
+mount -t tmpfs -o mode=755 layers .
+cd "$PWD"
+mkdir upper work root
+mount -t overlay -o "lowerdir=$debian,upperdir=upper,workdir=work" root root
+cd root
+
+mkdir -p cluster driver kit old
+mount --bind "$shared" cluster
+mount --bind "$shared/$name/driver" driver
+mount --bind -o ro "$kit" kit
+mount -t proc proc proc
+mount -t sysfs -o ro sys sys
+mount -t tmpfs -o mode=755 run run
+mkdir run/munge
+mount --bind "$shared/munge" run/munge
+mount -t tmpfs -o mode=755 dev dev
+mkdir -m 1777 dev/shm dev/pts
+mount -t devpts -o newinstance,ptmxmode=666 pts dev/pts
+ln -s pts/ptmx /proc/self/fd /proc/self/fd/{0,1,2} dev/ && (cd dev && mv 0 stdin && mv 1 stdout && mv 2 stderr)
+for device in null:3 zero:5 random:8 urandom:9; do
+	mknod -m 666 "dev/${device%:*}" c 1 "${device#*:}"
+done
+
+# Not NVIDIA's major number, 195: on a machine with real GPUs that would reach them.
+major=60
+while grep -q "^ *$major " proc/devices; do major=$((major + 1)); done
+while read -r minor _; do
+	mknod -m 666 "dev/nvidia$minor" c $major "$minor"
+done <driver/gpus
+
+if [ -e "$1/cgroup.controllers" ]; then
+	mount -t cgroup2 cgroup sys/fs/cgroup
+	mkdir sys/fs/cgroup/{init.scope,system.slice}
+	echo $$ >sys/fs/cgroup/init.scope/cgroup.procs
+else
+	mount -t tmpfs -o mode=755 cgroup sys/fs/cgroup
+	for branch in "$1:devices" "$2:freezer"; do
+		mkdir "sys/fs/cgroup/${branch##*:}"
+		mount --bind "${branch%:*}" "sys/fs/cgroup/${branch##*:}"
+	done
+fi
+while [ $# != 0 ] && [ "$1" != -- ]; do shift; done
+for folder in "${@:2}"; do
+	mkdir -p ".$folder"
+	mount --bind -o ro "$folder" ".$folder"
+done
+
+pivot_root . old
+hash -r
+umount -l /old
+hostname "$name"
+
+printf '127.0.0.1 localhost login n1 n2\n' >/etc/hosts
+: >/etc/resolv.conf
+for user in alice:5001 bob:5002; do
+	echo "${user%:*}:x:${user#*:}:${user#*:}::/cluster/home:/bin/bash" >>/etc/passwd
+	echo "${user%:*}:x:${user#*:}:" >>/etc/group
+done
+rm -r /etc/slurm
+ln -s /cluster/etc /etc/slurm
+
+if [ "$name" = login ]; then
+	ip link set lo up
+	ip address add 127.0.0.2/8 dev lo # Slurm resolves names with AI_ADDRCONFIG
+else
+	cp /kit/libnvidia-ml.so.1 /usr/lib/
+	cp /kit/nvidia-smi /usr/bin/
+fi
+cp /kit/gpu_cmode.so /usr/lib/*/slurm-wlm/
+cp /kit/gpu-cmode /usr/sbin/
+
+echo ready
+read -r _ || true

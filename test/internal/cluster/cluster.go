@@ -1,0 +1,175 @@
+// Package cluster starts a private Slurm cluster: a submit host and two nodes, each in
+// namespaces of its own over a Debian system from scripts/lib.sh. Only the NVIDIA driver
+// is a stand-in. A program that uses it must be started by scripts/isolate.
+package cluster
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// Cluster is a running cluster.
+type Cluster struct {
+	Options       Options
+	Login, N1, N2 *Host
+	dir           string // /cluster on each host
+}
+
+// Available returns an error unless scripts/isolate started this process.
+func Available() error {
+	if os.Getenv("TEST_CGROUPS") == "" {
+		return errors.New("the test cluster needs root and its own namespaces: use the Makefile's targets")
+	}
+	return nil
+}
+
+// Slowness is the factor by which time limits stretch under emulation.
+func Slowness() int {
+	factor, _ := strconv.Atoi(os.Getenv("TEST_SLOWNESS"))
+	return max(factor, 1)
+}
+
+// Patience is the limit on a wait for something that takes a moment.
+func Patience() time.Duration { return time.Duration(Slowness()) * 45 * time.Second }
+
+// Poll reports whether done came true within Patience.
+func Poll(done func() bool) bool {
+	for deadline := time.Now().Add(Patience()); !done(); time.Sleep(time.Duration(Slowness()) * 40 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			return false
+		}
+	}
+	return true
+}
+
+// Start returns a cluster whose nodes are idle.
+func Start(options Options) (*Cluster, error) {
+	if err := Available(); err != nil {
+		return nil, err
+	}
+	dir, err := os.MkdirTemp("", "cluster")
+	if err != nil {
+		return nil, err
+	}
+	c := &Cluster{Options: options.withDefaults(), dir: dir}
+	if err := c.start(); err != nil {
+		err = fmt.Errorf("%w\n%s", err, c.Logs())
+		c.Close()
+		return nil, err
+	}
+	return c, nil
+}
+
+func (c *Cluster) start() (err error) {
+	c.writeFiles()
+	if c.Login, err = c.boot("login"); err != nil {
+		return err
+	}
+	if err := c.Login.must(`mungekey -k /run/munge/key &&
+		munged --force --key-file /run/munge/key --log-file /run/munge/log && slurmctld -c`); err != nil {
+		return err
+	}
+	if !Poll(func() bool { return strings.Contains(c.Login.Log(), "Running as primary") }) {
+		return errors.New("slurmctld did not start")
+	}
+	for name, node := range map[string]**Host{"n1": &c.N1, "n2": &c.N2} {
+		if *node, err = c.boot(name); err != nil {
+			return err
+		}
+		if err := (*node).StartSlurmd(); err != nil {
+			return err
+		}
+	}
+	if !Poll(c.Idle) {
+		return fmt.Errorf("the nodes did not come up: %s", c.NodeStates())
+	}
+	return nil
+}
+
+func (c *Cluster) writeFiles() {
+	must(os.Chmod(c.dir, 0o755))
+	for _, dir := range []string{"etc", "munge", "home", "login/driver", "n1/driver", "n2/driver"} {
+		must(os.MkdirAll(c.dir+"/"+dir, 0o755))
+	}
+	must(os.Chmod(c.dir+"/home", 0o777))
+	writeFile(c.dir+"/boot.sh", string(bootScript), 0o644)
+	writeFile(c.dir+"/login/driver/gpus", "", 0o644)
+	writeFile(c.dir+"/login/driver/workers", "", 0o666)
+	c.Etc("slurm.conf", c.Options.slurmConf())
+	c.Etc("cgroup.conf", c.Options.cgroupConf())
+	c.Etc("gres.conf", c.Options.GresConf+"\n")
+	c.Etc("job_container.conf", "AutoBasePath=true\nBasePath=/var/spool/containers\n")
+	if !c.Options.NoPlugin {
+		c.Plugstack("required gpu_cmode.so")
+	}
+	for _, name := range []string{"n1", "n2"} {
+		(&Host{Name: name, cluster: c}).ResetDriver()
+	}
+}
+
+// StartSlurmd starts the node's daemon.
+func (h *Host) StartSlurmd() error {
+	if h.cluster.Options.Configless {
+		return h.must("rm -f /etc/slurm && slurmd --conf-server login -N " + h.Name)
+	}
+	return h.must("slurmd -N " + h.Name)
+}
+
+// Etc writes a file in /etc/slurm, which all hosts share.
+func (c *Cluster) Etc(name, text string) { writeFile(c.dir+"/etc/"+name, text, 0o644) }
+
+// Plugstack replaces plugstack.conf. Each command and step reads it anew.
+func (c *Cluster) Plugstack(line string) { c.Etc("plugstack.conf", line+"\n") }
+
+// Home returns the name by which this process reaches a file in the users' folder.
+func (c *Cluster) Home(name string) string { return c.dir + "/home/" + name }
+
+// Nodes returns both nodes.
+func (c *Cluster) Nodes() []*Host { return []*Host{c.N1, c.N2} }
+
+// Run runs a bash script on the submit host as an ordinary user.
+func (c *Cluster) Run(script string) Result { return c.Login.Start("alice", script).Wait() }
+
+// NodeStates returns, for example, "idle drain".
+func (c *Cluster) NodeStates() string {
+	return strings.Join(strings.Fields(c.Login.Root("sinfo -hN -o %t").Out), " ")
+}
+
+// Idle reports whether both nodes are in service, and have finished their jobs' epilogs.
+func (c *Cluster) Idle() bool { return c.NodeStates() == "idle idle" }
+
+// Empty reports whether no job is left, not even in its epilog.
+func (c *Cluster) Empty() bool {
+	result := c.Login.Root("squeue -h")
+	return result.Code == 0 && result.Out == ""
+}
+
+func (c *Cluster) hosts() (running []*Host) {
+	for _, h := range []*Host{c.N1, c.N2, c.Login} {
+		if h != nil {
+			running = append(running, h)
+		}
+	}
+	return running
+}
+
+// Logs returns the end of each daemon's log.
+func (c *Cluster) Logs() string {
+	var text strings.Builder
+	for _, h := range c.hosts() {
+		log := h.Log()
+		fmt.Fprintf(&text, "--- log of %s\n%s", h.Name, log[max(len(log)-2500, 0):])
+	}
+	return text.String()
+}
+
+// Close ends the cluster. scripts/isolate removes its files and cgroups.
+func (c *Cluster) Close() {
+	for _, h := range c.hosts() {
+		h.halt()
+	}
+}

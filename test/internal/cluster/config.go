@@ -1,0 +1,89 @@
+package cluster
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+)
+
+// Options say how a cluster differs from the usual one: two nodes with four fenced GPUs each.
+type Options struct {
+	Devices    []int    // each node's device numbers, in NVML's order
+	MIG        []int    // those of them that have MIG on
+	Gres       string   // each node's Gres= in slurm.conf
+	GresConf   string   // the whole of gres.conf
+	Conf       []string // lines that replace or add to those of slurm.conf
+	Unfenced   bool     // ConstrainDevices=no
+	Configless bool     // the nodes fetch their configuration
+	NoPlugin   bool
+	Show       []string // folders of this machine that the hosts can read
+}
+
+func (o Options) withDefaults() Options {
+	if o.Devices == nil {
+		o.Devices = []int{0, 1, 2, 3}
+	}
+	o.Gres = cmp.Or(o.Gres, fmt.Sprint("gpu:", len(o.Devices)))
+	o.GresConf = cmp.Or(o.GresConf, fmt.Sprintf("Name=gpu File=/dev/nvidia[0-%d]", len(o.Devices)-1))
+	return o
+}
+
+// Slurm returns the release under test as a number, such as 2205.
+func Slurm() int {
+	release, _ := strconv.Atoi(strings.ReplaceAll(os.Getenv("TEST_SLURM"), ".", ""))
+	return release
+}
+
+// CgroupV2 reports whether the machine keeps its controllers on cgroup v2.
+func CgroupV2() bool { return !strings.Contains(strings.TrimSpace(os.Getenv("TEST_CGROUPS")), "\n") }
+
+const slurmConf = `ClusterName=test
+SlurmctldHost=login
+SlurmUser=root
+StateSaveLocation=/cluster/login/state
+SlurmctldLogFile=/cluster/login/log
+SlurmctldPidFile=/run/slurmctld.pid
+SlurmdSpoolDir=/var/spool/slurmd
+SlurmdLogFile=/cluster/%n/log
+SlurmdPidFile=/run/slurmd.pid
+SlurmdParameters=config_overrides
+SlurmctldParameters=enable_configless
+ScronParameters=enable
+MailProg=/bin/true
+MpiDefault=none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/cgroup
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerType=sched/builtin
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
+ReturnToService=2
+KillWait=2
+GresTypes=gpu
+MessageTimeout=30`
+
+func (o Options) slurmConf() string {
+	var lines []string
+	for line := range strings.SplitSeq(slurmConf, "\n") {
+		key, _, _ := strings.Cut(line, "=")
+		if !strings.Contains("\n"+strings.Join(o.Conf, "\n"), "\n"+key+"=") {
+			lines = append(lines, line)
+		}
+	}
+	return strings.Join(append(append(lines, o.Conf...),
+		"NodeName=n[1-2] Port=[7001-7002] CPUs=320 Gres="+o.Gres,
+		"PartitionName=all Nodes=ALL Default=YES\n"), "\n")
+}
+
+func (o Options) cgroupConf() string {
+	conf := "CgroupPlugin=cgroup/v1\n"
+	if CgroupV2() {
+		conf = "CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes\n"
+	}
+	if !o.Unfenced {
+		conf += "ConstrainDevices=yes\n"
+	}
+	return conf
+}

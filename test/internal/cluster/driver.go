@@ -1,0 +1,99 @@
+package cluster
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+)
+
+// This file is the other side of test/standin/nvml.c.
+
+const modeDigits = "S?PE" // shared, retired, prohibited, exclusive
+
+func (h *Host) driverFile(name string) string { return h.cluster.dir + "/" + h.Name + "/driver/" + name }
+
+// UUID returns the UUID of a node's /dev/nvidiaN.
+func UUID(node string, device int) string { return fmt.Sprintf("GPU-%s-%d", node, device) }
+
+func (o Options) gpuList(node string) string {
+	var list strings.Builder
+	for _, device := range o.Devices {
+		mig := 0
+		if slices.Contains(o.MIG, device) {
+			mig = 1
+		}
+		fmt.Fprintln(&list, device, UUID(node, device), mig, 1)
+	}
+	return list.String()
+}
+
+// Modes returns the initial of each GPU's mode in the order of device numbers, as in "SEEP".
+func (h *Host) Modes() string {
+	var modes []byte
+	for _, device := range slices.Sorted(slices.Values(h.cluster.Options.Devices)) {
+		digit, err := os.ReadFile(h.driverFile(fmt.Sprint("mode.", device)))
+		must(err)
+		modes = append(modes, modeDigits[digit[0]-'0'])
+	}
+	return string(modes)
+}
+
+// SetModes takes what Modes returns.
+func (h *Host) SetModes(modes string) {
+	for i, device := range slices.Sorted(slices.Values(h.cluster.Options.Devices)) {
+		writeFile(h.driverFile(fmt.Sprint("mode.", device)), fmt.Sprint(strings.IndexByte(modeDigits, modes[i])), 0o644)
+	}
+}
+
+// Faults replaces the driver's faults, such as "nvmlInit_v2 -1 sleep 100".
+func (h *Host) Faults(lines ...string) {
+	writeFile(h.driverFile("faults"), strings.Join(lines, "\n")+"\n", 0o644)
+}
+
+// ListFencedGPUs makes a fenced GPU keep its index and answer NO_PERMISSION.
+func (h *Host) ListFencedGPUs() { writeFile(h.driverFile("listed"), "", 0o644) }
+
+// Calls counts the plugin's calls of an NVML function, or of any if the name is empty.
+func (h *Host) Calls(function string) int {
+	log, err := os.ReadFile(h.driverFile("calls"))
+	must(err)
+	count := 0
+	for line := range strings.Lines(string(log)) {
+		if strings.HasPrefix(line, "gpu_cmode.so ") && strings.Contains(line, " "+function) {
+			count++
+		}
+	}
+	return count
+}
+
+// WorkerVerbs returns the verb of each worker so far, once /etc/ld.so.preload names /kit/spy.so.
+func (h *Host) WorkerVerbs() []string {
+	log, err := os.ReadFile(h.driverFile("workers"))
+	must(err)
+	return strings.Fields(string(log))
+}
+
+// ResetDriver makes the driver as it was at the start: sound, and all GPUs exclusive.
+func (h *Host) ResetDriver() {
+	h.Faults()
+	h.SetModes(strings.Repeat("E", len(h.cluster.Options.Devices)))
+	writeFile(h.driverFile("gpus"), h.cluster.Options.gpuList(h.Name), 0o644)
+	writeFile(h.driverFile("calls"), "", 0o666)
+	writeFile(h.driverFile("workers"), "", 0o666)
+	must(os.RemoveAll(h.driverFile("listed")))
+}
+
+// must ends the program over a failure of the harness's own files.
+func must(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
+
+// writeFile replaces a file in one step, since daemons may be reading it.
+func writeFile(path, text string, mode os.FileMode) {
+	must(os.WriteFile(path+".new", []byte(text), mode))
+	must(os.Chmod(path+".new", mode))
+	must(os.Rename(path+".new", path))
+}

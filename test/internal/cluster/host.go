@@ -1,0 +1,174 @@
+package cluster
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	_ "embed" // for boot.sh
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+)
+
+//go:embed boot.sh
+var bootScript []byte
+
+// Host is one machine of the cluster: the submit host or a node.
+type Host struct {
+	Name    string
+	cluster *Cluster
+	init    *exec.Cmd
+	alive   io.Closer // the host ends when this closes, or this process does
+}
+
+// boot starts a host. All but the first join its network namespace.
+func (c *Cluster) boot(name string) (*Host, error) {
+	args := []string{"bash", c.dir + "/boot.sh", name, os.Getenv("TEST_ROOT"), c.dir, os.Getenv("TEST_KIT")}
+	for branch := range strings.Lines(os.Getenv("TEST_CGROUPS")) {
+		own := filepath.Join(strings.TrimSpace(branch), filepath.Base(c.dir)+name)
+		if err := os.Mkdir(own, 0o755); err != nil {
+			return nil, err
+		}
+		args = append(args, own)
+	}
+	args = append(append(args, "--"), c.Options.Show...)
+	flags := uintptr(syscall.CLONE_NEWNS | syscall.CLONE_NEWPID | syscall.CLONE_NEWUTS | syscall.CLONE_NEWIPC)
+	if c.Login == nil {
+		flags |= syscall.CLONE_NEWNET
+	} else {
+		args = append([]string{"nsenter", fmt.Sprintf("--net=/proc/%d/ns/net", c.Login.init.Process.Pid)}, args...)
+	}
+	h := &Host{Name: name, cluster: c, init: exec.Command(args[0], args[1:]...)}
+	h.init.Env = []string{searchPath}
+	h.init.SysProcAttr = &syscall.SysProcAttr{Cloneflags: flags, Setsid: true}
+	var stderr bytes.Buffer
+	h.init.Stderr = &stderr
+	stdin, inErr := h.init.StdinPipe()
+	stdout, outErr := h.init.StdoutPipe()
+	if err := errors.Join(inErr, outErr); err != nil {
+		return nil, err
+	}
+	if err := h.init.Start(); err != nil {
+		return nil, err
+	}
+	h.alive = stdin
+	limit := time.AfterFunc(Patience(), func() { _ = h.init.Process.Kill() })
+	defer limit.Stop()
+	if line, _ := bufio.NewReader(stdout).ReadString('\n'); line != "ready\n" {
+		h.halt()
+		return nil, fmt.Errorf("cannot start host %s: %s", name, &stderr)
+	}
+	return h, nil
+}
+
+func (h *Host) halt() {
+	_ = h.alive.Close()
+	_ = h.init.Process.Kill()
+	_ = h.init.Wait()
+}
+
+const searchPath = "PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+// Path returns the name by which this process reaches a file of the host. It must lead
+// through no absolute link.
+func (h *Host) Path(path string) string {
+	return fmt.Sprintf("/proc/%d/root%s", h.init.Process.Pid, path)
+}
+
+// Result is how a command ended.
+type Result struct {
+	Out, Err string // without the last newline
+	Code     int    // -1 if it had to be killed
+}
+
+func (r Result) String() string {
+	return fmt.Sprintf("exit status %d\nstdout: %.3000s\nstderr: %.3000s", r.Code, r.Out, r.Err)
+}
+
+// Process is a command that is running.
+type Process struct {
+	Wait func() Result
+}
+
+// Q is the query that the examples run; scripts have it as $Q.
+const Q = "nvidia-smi --query-gpu=compute_mode --format=csv,noheader"
+
+// Start runs a bash script on the host as alice, bob or root.
+func (h *Host) Start(user, script string) *Process {
+	args := []string{"--target", strconv.Itoa(h.init.Process.Pid), "--all", "--root", "--wd=" + h.Path("/cluster/home")}
+	if user != "root" {
+		args = append(args, "setpriv", "--reuid", user, "--regid", user, "--clear-groups")
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), 3*Patience())
+	cmd := exec.CommandContext(ctx, "nsenter", append(args, "bash", "-c", script)...)
+	cmd.Env = []string{
+		searchPath, "HOME=/cluster/home", "USER=" + user, "Q=" + Q,
+		"U=nvidia-smi --query-gpu=uuid,compute_mode --format=csv,noheader",
+	}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	cmd.WaitDelay = time.Second
+	var stdout, stderr bytes.Buffer
+	cmd.Stdout, cmd.Stderr = &stdout, &stderr
+	err := cmd.Start()
+	return &Process{Wait: sync.OnceValue(func() Result {
+		defer cancel()
+		if err != nil {
+			return Result{Err: err.Error(), Code: -1}
+		}
+		_ = cmd.Wait() // the exit code tells
+		return Result{strings.TrimSuffix(stdout.String(), "\n"), strings.TrimSuffix(stderr.String(), "\n"), cmd.ProcessState.ExitCode()}
+	})}
+}
+
+// Root runs a bash script on the host as root.
+func (h *Host) Root(script string) Result { return h.Start("root", script).Wait() }
+
+func (h *Host) must(script string) error {
+	if result := h.Root(script); result.Code != 0 {
+		return fmt.Errorf("%s: %s: %s", h.Name, script, result)
+	}
+	return nil
+}
+
+// Workers returns the process ids, as the host sees them, of the plugin's workers.
+func (h *Host) Workers() []string {
+	var pids []string
+	files, _ := filepath.Glob(h.Path("/proc/[0-9]*/cmdline"))
+	for _, file := range files {
+		if line, _ := os.ReadFile(file); bytes.Contains(line, []byte("gpu_cmode.so\x00")) && bytes.Contains(line, []byte("\x00hook=")) {
+			pids = append(pids, filepath.Base(filepath.Dir(file)))
+		}
+	}
+	return pids
+}
+
+// Leftovers lists the plugin's files and processes that should not outlast the jobs.
+func (h *Host) Leftovers() []string {
+	var found []string
+	for _, pattern := range []string{"/run/gpu_cmode/*", "/run/gpu_cmode/steps/*"} {
+		paths, _ := filepath.Glob(h.Path(pattern))
+		for _, path := range paths {
+			if name := filepath.Base(path); name != "steps" && !strings.HasSuffix(name, ".lock") {
+				found = append(found, h.Name+": "+strings.TrimPrefix(path, h.Path("")))
+			}
+		}
+	}
+	for _, pid := range h.Workers() {
+		found = append(found, h.Name+": worker "+pid)
+	}
+	return found
+}
+
+// Log returns what the host's Slurm daemon has logged.
+func (h *Host) Log() string {
+	text, _ := os.ReadFile(h.cluster.dir + "/" + h.Name + "/log")
+	return string(text)
+}
