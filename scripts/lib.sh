@@ -116,6 +116,7 @@ build_kit() {
 	"${library[@]}" -DINCOMPLETE -o "$build/incomplete.so" test/standin/nvml.c
 	"${library[@]}" -o "$build/libcuda.so.1" test/standin/cuda.c "$nvml"
 	"${library[@]}" -o "$build/spy.so" test/standin/spy.c
+	"${library[@]}" -I"$root/opt/include" -o "$build/lua.so" test/standin/lua.c
 	"${cc[@]}" -o "$build/nvidia-smi" test/standin/nvidia-smi.c "$nvml"
 	cp scripts/acceptance scripts/cuda_contexts.py README.md "$build"
 	chmod -R a+rX "$build" # whatever the umask, the cluster's users must read them
@@ -146,3 +147,14 @@ run_tests() {
 }
 
 without_progress() { sed -u '/^=== \(RUN\|PAUSE\|CONT\|NAME\)/d'; }
+
+# lint_c INCLUDE_FOLDER compiles the plugin's C against one Slurm's headers, with no warning.
+# start.c needs a header that only cgo can write.
+lint_c() {
+	local file scratch=build/lint
+	mkdir -p $scratch
+	go tool cgo -objdir $scratch spank/main.go
+	for file in spank/*.c scripts/*.c; do
+		gcc -O2 -Wall -Wextra -Werror -D_FORTIFY_SOURCE=2 -I"$1" -isystem $scratch -c -o /dev/null "$file"
+	done
+}

@@ -92,11 +92,12 @@ func (c *Cluster) start() (err error) {
 
 func (c *Cluster) writeFiles() {
 	must(os.Chmod(c.dir, 0o755))
-	for _, dir := range []string{"etc", "munge", "home", "login/driver", "n1/driver", "n2/driver"} {
+	for _, dir := range []string{"bin", "etc", "munge", "home", "login/driver", "n1/driver", "n2/driver"} {
 		must(os.MkdirAll(c.dir+"/"+dir, 0o755))
 	}
 	must(os.Chmod(c.dir+"/home", 0o777))
-	writeFile(c.dir+"/boot.sh", string(bootScript), 0o644)
+	writeFile(c.dir+"/boot.sh", bootScript, 0o644)
+	writeFile(c.dir+"/bin/hold", holdScript, 0o755)
 	writeFile(c.dir+"/login/driver/gpus", "", 0o644)
 	writeFile(c.dir+"/login/driver/workers", "", 0o666)
 	c.Etc("slurm.conf", c.Options.slurmConf())

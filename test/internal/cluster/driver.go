@@ -11,7 +11,9 @@ import (
 
 const modeDigits = "S?PE" // shared, retired, prohibited, exclusive
 
-func (h *Host) driverFile(name string) string { return h.cluster.dir + "/" + h.Name + "/driver/" + name }
+func (h *Host) driverFile(name string) string {
+	return h.cluster.dir + "/" + h.Name + "/driver/" + name
+}
 
 // UUID returns the UUID of a node's /dev/nvidiaN.
 func UUID(node string, device int) string { return fmt.Sprintf("GPU-%s-%d", node, device) }

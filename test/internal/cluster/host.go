@@ -4,7 +4,7 @@ import (
 	"bufio"
 	"bytes"
 	"context"
-	_ "embed" // for boot.sh
+	_ "embed" // for the scripts
 	"errors"
 	"fmt"
 	"io"
@@ -19,7 +19,10 @@ import (
 )
 
 //go:embed boot.sh
-var bootScript []byte
+var bootScript string
+
+//go:embed hold.sh
+var holdScript string
 
 // Host is one machine of the cluster: the submit host or a node.
 type Host struct {
@@ -75,7 +78,7 @@ func (h *Host) halt() {
 	_ = h.init.Wait()
 }
 
-const searchPath = "PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+const searchPath = "PATH=/cluster/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 // Path returns the name by which this process reaches a file of the host. It must lead
 // through no absolute link.

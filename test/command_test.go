@@ -1,0 +1,152 @@
+package test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"gpu_cmode/test/internal/cluster"
+	"gpu_cmode/test/internal/rig"
+)
+
+func TestStatusShowsHoldersAndMarksWrongModes(t *testing.T) {
+	r := rig.Own(t, cluster.Options{Devices: []int{2, 0, 1}, MIG: []int{2}})
+	holdScript(t, r, "")
+	r.N1.SetModes("PSE")
+	assert.Equal(t, lines(
+		"GPU           UUID      MODE                            HELD BY",
+		"/dev/nvidia0  GPU-n1-0  prohibited                      job 1 step 0 (alice), job 1 step batch (alice)",
+		"/dev/nvidia1  GPU-n1-1  shared (! should be exclusive)  -",
+		"/dev/nvidia2  GPU-n1-2  none (MIG)                      -",
+	), r.Admin(r.N1, "gpu-cmode status"))
+	assert.JSONEq(t, `{"gpus": [
+		{"device": "/dev/nvidia0", "uuid": "GPU-n1-0", "mig": false, "mode": "prohibited", "expected": "prohibited", "ok": true, "error": "",
+		 "holders": [{"job": 1, "step": "0", "user": "alice", "mode": "prohibited"}, {"job": 1, "step": "batch", "user": "alice", "mode": "shared"}]},
+		{"device": "/dev/nvidia1", "uuid": "GPU-n1-1", "mig": false, "mode": "shared", "expected": "exclusive", "ok": false, "error": "", "holders": []},
+		{"device": "/dev/nvidia2", "uuid": "GPU-n1-2", "mig": true, "mode": "", "expected": "", "ok": true, "error": "", "holders": []}
+	]}`, r.Admin(r.N1, "gpu-cmode status --json"))
+	r.N1.SetModes("PEE")
+	r.Continue("a")
+}
+
+func TestResetSparesHeldGPUs(t *testing.T) {
+	r := rig.Usual(t)
+	job := r.Hold("alice", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=prohibited hold a")
+	r.N1.SetModes("SSEP")
+	assert.Equal(t, lines(
+		"reset: GPU-n1-1 (/dev/nvidia1): shared -> exclusive",
+		"reset: GPU-n1-3 (/dev/nvidia3): prohibited -> exclusive",
+	), r.Admin(r.N1, "gpu-cmode reset | sort"))
+	assert.Equal(t, "SEEE", r.N1.Modes())
+	assert.Empty(t, r.Admin(r.N1, "gpu-cmode reset"))
+	job.Finish()
+}
+
+func TestResetUnderDefaultPreviousOnlyMends(t *testing.T) {
+	r := rig.Usual(t)
+	r.Plugstack("required gpu_cmode.so default=previous")
+	job := failRestore(t, r, "error 999")
+	r.N1.Faults()
+	r.N1.SetModes("PSSP")
+	assert.Equal(t, "end of job "+job+" step 0 (alice): GPU-n1-0 (/dev/nvidia0): prohibited -> exclusive", r.Admin(r.N1, "gpu-cmode reset"))
+	assert.Equal(t, "ESSP", r.N1.Modes())
+	r.N1.SetModes("EEEE")
+}
+
+func TestCommandFindsPlugstackAsSlurmDoes(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	r.Admin(r.N1, `mkdir -p /site/d && cd /site && cp /etc/slurm/* . && echo 'Include more.conf' >>slurm.conf &&
+		echo 'plugstackconfig = /site/stack' >more.conf && printf '# site\n\ninclude\td/*.conf # all\n' >stack &&
+		printf '#required gpu_cmode.so\r\n\toptional\tgpu_cmode.so  default=Shared\r\n' >d/a.conf`)
+	for _, command := range []string{"SLURM_CONF=/site/slurm.conf gpu-cmode reset", "gpu-cmode reset --plugstack /site/stack", "gpu-cmode --plugstack=/site/d/a.conf reset"} {
+		r.Admin(r.N1, command)
+		assert.Equal(t, "SSSS", r.N1.Modes(), command)
+		r.Admin(r.N1, "gpu-cmode reset")
+	}
+}
+
+func TestCheckPassesOnSoundHostsAndChangesNothing(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	r.N1.SetModes("SEEE")
+	assert.Equal(t, cluster.Result{}, r.N1.Root("env -i SLURMD_NODENAME=n1 /usr/sbin/gpu-cmode check"))
+	assert.Equal(t, cluster.Result{}, r.Login.Root("gpu-cmode check"))
+	assert.Equal(t, cluster.Result{}, r.Login.Root("gpu-cmode reset"))
+	assert.Equal(t, "SEEE", r.N1.Modes())
+	assert.NoDirExists(t, r.N1.Path("/run/gpu_cmode"))
+	r.N1.SetModes("EEEE")
+}
+
+func TestCheckNamesEachFaultAndItsCure(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	for _, c := range []struct {
+		harm, says string
+		code       int
+	}{
+		{": >plugstack.conf", `does not list the plugin: add the line "required gpu_cmode.so"`, 1},
+		{"echo Required gpu_cmode.so >plugstack.conf", `plugstack.conf:1: Slurm ignores "Required gpu_cmode.so"`, 1},
+		{"echo required /no/gpu_cmode.so >plugstack.conf", "no such file or directory: install it, or correct the path", 1},
+		{"echo PluginDir=/nowhere >>slurm.conf", "gpu_cmode.so is not in Slurm's PluginDir (/nowhere)", 1},
+		{`printf 'required gpu_cmode.so\r\n' >plugstack.conf`, "save the file with Unix line ends", 1},
+		{"echo required gpu_cmode.so >>plugstack.conf", "listed twice", 1},
+		{`printf '#!/bin/sh\necho slurm 21.08.8' >slurmd; chmod +x slurmd`, "but this is Slurm 21.08: build it again", 1},
+		{"echo required gpu_cmode.so timeout=soon >plugstack.conf", `bad argument "timeout=soon": use 1 to 3600 seconds`, 1},
+		{"touch gpu_cmode.lua; echo \"required lua.so $PWD/*.lua\" >>plugstack.conf", "remove /site/gpu_cmode.lua", 1},
+		{"echo nvmlInit_v2 -1 error 9 >/driver/faults", "Driver Not Loaded; repair the driver until nvidia-smi works", 1},
+		{"echo nvmlDeviceGetComputeMode 2 error 15 >/driver/faults", "/dev/nvidia2: nvmlDeviceGetComputeMode: GPU is lost", 1},
+		{"echo 'NodeName=n[1-2] Name=gpu File=/dev/nvidia[0-1,3]' >gres.conf", "gres.conf leaves out /dev/nvidia2 on n1", 1},
+		{"sed -i '2s/1$/0/' /driver/gpus", "warning: persistence mode is off on /dev/nvidia1,", 0},
+		{"sed -i /Constrain/d cgroup.conf", "warning: ConstrainDevices is off", 0},
+		{"echo PrologFlags=Alloc,RunInJob >>slurm.conf", "warning: under PrologFlags=RunInJob", 0},
+		{"echo optional gpu_cmode.so drain=yes >plugstack.conf", "warning: /site/plugstack.conf:1: drain=yes has no effect under optional", 0},
+	} {
+		result := r.N1.Root("rm -rf /site; cp -rL /etc/slurm /site; cd /site; " + c.harm + "\nPATH=/site:$PATH SLURM_CONF=/site/slurm.conf gpu-cmode check")
+		assert.Equal(t, c.code, result.Code, c.harm)
+		assert.Contains(t, result.Err, c.says)
+		assert.Len(t, rig.Messages(result.Err), 1, result.Err)
+		assert.Empty(t, result.Out)
+		r.N1.ResetDriver()
+	}
+}
+
+func TestHungDriverCannotHangTheCommand(t *testing.T) {
+	r := rig.Usual(t)
+	r.Plugstack("required gpu_cmode.so timeout=" + timeout)
+	for _, fault := range []string{"nvmlInit_v2 -1 hang 0", "nvmlDeviceGetComputeMode 1 hang 0"} {
+		r.N1.Faults(fault)
+		r.N1.SetModes("EEES")
+		for _, command := range []string{"status", "check", "reset"} {
+			result := r.N1.Root("gpu-cmode " + command)
+			assert.Equal(t, 1, result.Code, command)
+			assert.Contains(t, result.Err, "the driver did not answer within "+timeout, command)
+		}
+	}
+	assert.Equal(t, "EEEE", r.N1.Modes(), "a GPU that hangs does not keep the others from being reset")
+}
+
+func TestCommandLineMistakes(t *testing.T) {
+	r := rig.Usual(t)
+	for _, args := range []string{"", "stauts", "reset now", "check --json", "status --frob"} {
+		result := r.N1.Root("gpu-cmode " + args)
+		assert.Equal(t, 2, result.Code, args)
+		assert.Empty(t, result.Out)
+		assert.Len(t, rig.Messages(result.Err), 1)
+	}
+	assert.Equal(t, cluster.Result{Err: "gpu_cmode: reset must be run as root", Code: 1}, r.N1.Start("alice", "gpu-cmode reset").Wait())
+	assert.Contains(t, r.Admin(r.N1, "gpu-cmode --help"), "usage: gpu-cmode")
+	version := r.Admin(r.N1, "cat /kit/version")
+	assert.Equal(t, lines("gpu-cmode "+version, "gpu_cmode "+version), r.Admin(r.N1, "gpu-cmode --version; ld.so /kit/gpu_cmode.so --version"))
+}
+
+func TestAcceptanceScriptTellsASoundClusterFromABrokenOne(t *testing.T) {
+	r := rig.Usual(t)
+	out := r.OK("/kit/acceptance -p all")
+	require.True(t, strings.HasSuffix(out, "\n7 passed, 0 failed, 3 skipped"), out)
+
+	r.N2.Faults("nvmlDeviceSetComputeMode -1 error 3")
+	result := r.Try("/kit/acceptance -x n1")
+	assert.Equal(t, 1, result.Code)
+	assert.Contains(t, result.Out, `FAIL  srun --gres gpu:1 --gpu_cmode=shared: wanted "Default", got ""`)
+	assert.Contains(t, result.Out, "skip  srun -l -N 2")
+}

@@ -1,0 +1,36 @@
+package test
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"gpu_cmode/test/internal/cluster"
+	"gpu_cmode/test/internal/rig"
+)
+
+func TestNVMLStartsOnlyForAChange(t *testing.T) {
+	r := rig.Usual(t)
+	for script, starts := range map[string]int{
+		"srun -w n1 --gres gpu:4 true":                                                                 0,
+		"srun -w n1 -n32 --gres gpu:4 --gpu_cmode=shared true":                                         2,
+		"sbatch -w n1 --gres gpu:4 --gpu_cmode=shared --wrap 'for i in $(seq 10); do srun true; done'": 2,
+		"srun -w n1 -n4 --gpus-per-task=1 --gpu_cmode=shared true":                                     5,
+	} {
+		before := r.N1.Calls("nvmlInit")
+		r.OK(script)
+		r.AllEnded()
+		assert.Equal(t, starts, r.N1.Calls("nvmlInit")-before, script)
+	}
+}
+
+func TestTasksWithTheSameGPUsShareOneWorker(t *testing.T) {
+	forEachFencing(t, cluster.Options{}, func(t *testing.T, r *rig.Rig) {
+		spyOn(r, r.N1)
+		r.Prints("srun -w n1 -n32 --gres gpu:2 --gpu_cmode=shared printenv SLURM_STEP_GPU_CMODE", slices.Repeat([]string{"shared"}, 32)...)
+		r.AllEnded()
+		assert.Equal(t, []string{"begin", "claim", "release"}, r.N1.WorkerVerbs())
+		assert.Equal(t, 2, r.N1.Calls("nvmlInit"))
+	})
+}

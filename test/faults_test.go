@@ -1,0 +1,205 @@
+package test
+
+import (
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"gpu_cmode/test/internal/cluster"
+	"gpu_cmode/test/internal/rig"
+)
+
+// faultRig is a cluster whose plugin is listed as required or as optional.
+type faultRig struct {
+	*rig.Rig
+	t       *testing.T
+	keyword string
+}
+
+func (r faultRig) args(args string) { r.Plugstack(r.keyword + " gpu_cmode.so " + args) }
+
+func underBothKeywords(t *testing.T, test func(t *testing.T, r faultRig)) {
+	t.Parallel()
+	for _, keyword := range []string{"required", "optional"} {
+		t.Run(keyword, func(t *testing.T) {
+			r := faultRig{rig.Usual(t), t, keyword}
+			r.args("")
+			test(t, r)
+		})
+	}
+}
+
+// allFail checks that no task of a step, and no batch script, runs, and that each says why.
+func (r faultRig) allFail(message string) {
+	r.t.Helper()
+	assert.Equal(r.t, slices.Repeat([]string{message}, 3), r.Refused("srun -w n1 -n3 --gres gpu:2 --gpu_cmode=shared echo ran"))
+	assert.Equal(r.t, "EEEE", r.N1.Modes())
+	out := r.Batch("sbatch -w n1 --gres gpu:2 --gpu_cmode=shared", "echo ran")
+	assert.Equal(r.t, []string{message}, rig.Messages(out))
+	assert.NotContains(r.t, out, "ran")
+	r.Prints("srun -w n1 --gres gpu:2 echo ran", "ran")
+}
+
+func TestPromiseBrokenDriverLibraryFailsOnlyTheJobThatAsked(t *testing.T) {
+	underBothKeywords(t, func(t *testing.T, r faultRig) {
+		defer r.Admin(r.N1, "cp /kit/libnvidia-ml.so.1 /usr/lib")
+		r.Admin(r.N1, "rm /usr/lib/libnvidia-ml.so.1")
+		r.allFail("n1: cannot set /dev/nvidia0 to shared: no NVIDIA driver: " +
+			"libnvidia-ml.so.1: cannot open shared object file: No such file or directory")
+		r.Admin(r.N1, "cp /kit/incomplete.so /usr/lib/libnvidia-ml.so.1")
+		r.allFail("n1: cannot set /dev/nvidia0 to shared: libnvidia-ml.so.1 lacks nvmlDeviceSetComputeMode: update the NVIDIA driver")
+	})
+}
+
+func TestPromiseErrorOnSecondGPUPutsTheFirstBack(t *testing.T) {
+	underBothKeywords(t, func(t *testing.T, r faultRig) {
+		r.N1.Faults("nvmlDeviceSetComputeMode 1 error 15")
+		r.allFail("n1: cannot set /dev/nvidia1 to shared: nvmlDeviceSetComputeMode: GPU is lost")
+		assert.Equal(t, 6, r.N1.Calls("nvmlDeviceSetComputeMode"), "each of two jobs sets, fails once and puts back")
+	})
+}
+
+func TestPromiseHungDriverFailsTheJobAtTheDeadline(t *testing.T) {
+	underBothKeywords(t, func(_ *testing.T, r faultRig) {
+		r.args("timeout=" + timeout)
+		r.N1.Faults("nvmlDeviceSetComputeMode 1 hang 0")
+		r.allFail("n1: cannot set /dev/nvidia1 to shared: the driver did not answer within " + timeout)
+	})
+}
+
+// timeout is short, but ample for a driver that answers.
+var timeout = (cluster.Patience() / 30).String()
+
+func TestStoppedWorkerCannotHangTheStep(t *testing.T) {
+	r := rig.Usual(t)
+	r.Plugstack("required gpu_cmode.so timeout=" + (cluster.Patience() / 9).String())
+	r.N1.Faults("nvmlInit_v2 -1 hang 0")
+	job := r.Login.Start("alice", "srun -w n1 --gres gpu:1 --gpu_cmode=shared echo ran")
+	r.Until("the worker is in the driver", func() bool { return r.N1.Calls("nvmlInit") == 1 })
+	r.Admin(r.N1, "kill -STOP "+r.N1.Workers()[0])
+	result := job.Wait()
+	assert.Empty(t, result.Out)
+	assert.Equal(t, []string{"n1: the worker did not answer in time"}, rig.Messages(result.Err))
+}
+
+// failRestore ends a job whose GPU 0 then stays prohibited, and returns the job's id.
+func failRestore(t *testing.T, r *rig.Rig, fault string) string {
+	job := r.Hold("alice", "a", "srun -w n1 --gres gpu:2 --gpu_cmode=prohibited hold a")
+	r.N1.Faults("nvmlDeviceSetComputeMode 0 " + fault)
+	result := job.Finish()
+	require.Zero(t, result.Code)
+	require.Contains(t, result.Err, "gpu_cmode: n1: cannot restore /dev/nvidia0 to exclusive: ")
+	r.Until("its epilog is over", func() bool { return r.Run("squeue -hj "+job.Job).Out == "" })
+	require.Equal(t, "PEEE", r.N1.Modes())
+	return job.Job
+}
+
+func TestPromiseFailedRestoreIsRetriedByLaterEpilogs(t *testing.T) {
+	underBothKeywords(t, func(t *testing.T, r faultRig) {
+		logged := func() int {
+			return strings.Count(r.N1.Log(), "gpu_cmode: n1: cannot restore /dev/nvidia0 to exclusive: nvmlDeviceSetComputeMode: Unknown Error")
+		}
+		before := logged()
+		failRestore(t, r.Rig, "error 999")
+		r.OK("srun -w n1 true")
+		r.AllEnded()
+		assert.Equal(t, before+3, logged(), "the release, its epilog and the next epilog")
+		assert.Equal(t, "idle idle", r.NodeStates())
+
+		r.N1.Faults()
+		r.OK("srun -w n1 true")
+		r.AllEnded()
+		assert.Equal(t, "EEEE", r.N1.Modes())
+	})
+}
+
+func TestPromiseHungGPUDelaysNoOtherJobNorItsEpilog(t *testing.T) {
+	underBothKeywords(t, func(t *testing.T, r faultRig) {
+		r.args("timeout=" + timeout)
+		failRestore(t, r.Rig, "hang 0")
+		// With this timeout, whatever waited for the hung GPU would outlast the test.
+		r.args("timeout=3600")
+		occupant := r.Hold("bob", "b", "srun -w n1 --gres gpu:1 hold b")
+		r.Prints("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q", shared)
+		r.Prints("srun -w n1 --gres gpu:1 $Q", exclusive)
+		occupant.Finish()
+		r.AllEnded()
+		assert.Contains(t, r.N1.Log(), "GPU-n1-0 (/dev/nvidia0): trying again to restore exclusive, in the background")
+
+		r.N1.Faults()
+		r.Until("the retry has restored the GPU", func() bool { return r.N1.Modes() == "EEEE" })
+	})
+}
+
+func TestLockOfAWorkerStuckBeyondSIGKILLIsNeverBroken(t *testing.T) {
+	r := rig.Usual(t)
+	r.Plugstack("required gpu_cmode.so timeout=" + timeout)
+	r.OK("srun -w n1 --gres gpu:1 --gpu_cmode=shared true")
+	lock, err := os.Open(r.N1.Path("/run/gpu_cmode/gpu0.lock"))
+	require.NoError(t, err)
+	defer func() { assert.NoError(t, lock.Close()) }()
+	require.NoError(t, syscall.Flock(int(lock.Fd()), syscall.LOCK_EX))
+
+	assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to shared: the driver did not answer within " + timeout},
+		r.Refused("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q"))
+	occupant := r.Hold("bob", "b", "srun -w n1 --gres gpu:1 hold b")
+	r.Prints("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q", shared)
+	occupant.Finish()
+}
+
+func TestDrainYesDrainsOnlyOverAFailedRestore(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	r.Plugstack("required gpu_cmode.so drain=true")
+	r.N1.Faults("nvmlInit_v2 -1 error 9")
+	r.Refused("srun -w n1 --gres gpu:1 --gpu_cmode=shared true")
+	r.AllEnded()
+	require.Equal(t, "idle idle", r.NodeStates())
+
+	r.N1.Faults()
+	failRestore(t, r, "error 999")
+	r.Until("the node is drained", func() bool { return r.NodeStates() == "drain idle" })
+	r.N1.Faults()
+	r.Admin(r.N1, "gpu-cmode reset && scontrol update node=n1 state=resume")
+}
+
+func TestPromiseTypoInPlugstackHarmsOnlyJobsThatAsk(t *testing.T) {
+	underBothKeywords(t, func(t *testing.T, r faultRig) {
+		running := r.Hold("bob", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=shared hold a")
+		r.args("defualt=shared")
+		const message = `plugstack.conf: bad argument "defualt=shared": use default=, allow=, timeout= or drain=, without spaces`
+		assert.Equal(t, []string{message}, r.Refused("sbatch --gres gpu:1 --gpu_cmode=shared --wrap true"))
+		assert.Equal(t, []string{"n1: " + message}, rig.Messages(r.Batch("SLURM_GPU_CMODE=shared sbatch -w n1 --gres gpu:1", "$Q")))
+		assert.Equal(t, exclusive, r.Batch("sbatch -w n1 --gres gpu:1", "$Q"))
+		assert.Zero(t, running.Finish().Code)
+
+		r.args("Default=EXCLUSIVE\tALLOW=Shared timeout=30s drain=False \r")
+		r.Prints("srun --gres gpu:1 --gpu_cmode=shared $Q", shared)
+	})
+}
+
+func TestUnreadableRecordNamesTheFileAndTheWayOut(t *testing.T) {
+	underBothKeywords(t, func(t *testing.T, r faultRig) {
+		r.OK("srun -w n1 --gres gpu:1 --gpu_cmode=shared true")
+		for damage, cause := range map[string]string{
+			`echo '{"version":1,"uuid":"GP' >gpu0`: "it is damaged",
+			`mkfifo gpu0`:                          "it is damaged",
+			`echo '{"version":2}' >gpu0`:           "it was written by a newer gpu_cmode",
+		} {
+			r.AllEnded()
+			r.Admin(r.N1, "cd /run/gpu_cmode; "+damage)
+			assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to shared: cannot read /run/gpu_cmode/gpu0: " + cause +
+				"; once no job uses the GPU, remove the file and run gpu-cmode reset"},
+				r.Refused("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q"))
+			r.Prints("srun -w n1 --gres gpu:1 $Q", exclusive)
+			r.AllEnded()
+			r.Admin(r.N1, "rm /run/gpu_cmode/gpu0 && gpu-cmode reset")
+		}
+		r.Admin(r.N1, `echo '{"vers' >/run/gpu_cmode/gpu0.new`)
+		r.Prints("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q", shared)
+	})
+}

@@ -1,0 +1,75 @@
+package test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"gpu_cmode/test/internal/cluster"
+	"gpu_cmode/test/internal/rig"
+)
+
+var contain = cluster.Options{Conf: []string{"PrologFlags=contain", "ProctrackType=proctrack/cgroup"}}
+
+// modesBecome waits, since a job does not wait for the extern steps of its other nodes.
+func modesBecome(r *rig.Rig, n1, n2 string) {
+	r.Until("the modes are "+n1+" "+n2, func() bool { return r.N1.Modes() == n1 && r.N2.Modes() == n2 })
+}
+
+func TestPromiseJobWideModeHoldsOnEveryNode(t *testing.T) {
+	forEachFencing(t, contain, func(t *testing.T, r *rig.Rig) {
+		other := r.Hold("bob", "other", "srun -w n2 --gres gpu:1 hold other")
+		for name, submit := range map[string]string{
+			"a": "sbatch -N2 --gres gpu:2 --gpu_cmode=shared --wrap 'hold a'",
+			"b": "salloc -N2 --gres gpu:2 --gpu_cmode=shared hold b",
+		} {
+			job := r.Hold("alice", name, submit)
+			modesBecome(r, "SSEE", "ESSE")
+			step := r.Hold("alice", name+"2", "srun --jobid "+job.Job+" -N1 -w n2 --gres gpu:1 --gpu_cmode=prohibited hold "+name+"2")
+			assert.Equal(t, "EPSE", r.N2.Modes())
+			step.Finish()
+			assert.Equal(t, "ESSE", r.N2.Modes())
+			job.Finish()
+			r.Until("the job has ended", func() bool { return r.Run("squeue -hj "+job.Job).Out == "" })
+			assert.Equal(t, "EEEE EEEE", r.N1.Modes()+" "+r.N2.Modes())
+		}
+		other.Finish()
+	})
+}
+
+func TestWithoutContainOnlyStepsGetTheMode(t *testing.T) {
+	r := rig.Usual(t)
+	r.OK("sbatch -N2 --gres gpu:1 --gpu_cmode=shared --wrap 'srun true; hold a'")
+	r.Reached("a")
+	assert.Equal(t, "SEEE EEEE", r.N1.Modes()+" "+r.N2.Modes())
+	r.Continue("a")
+}
+
+func TestPromiseJobWideFailureNeitherDrainsNorRequeues(t *testing.T) {
+	r := rig.Own(t, contain)
+	r.Plugstack("required gpu_cmode.so timeout=" + timeout)
+	for _, fault := range []string{"nvmlInit_v2 -1 error 9", "nvmlDeviceSetComputeMode 1 hang 0"} {
+		r.N2.Faults(fault)
+		out := r.Batch("sbatch -N2 --gres gpu:2 --gpu_cmode=shared", "env -u SLURM_GPU_CMODE srun true; echo ran$SLURM_RESTART_COUNT")
+		assert.Equal(t, "ran", out)
+	}
+	assert.Contains(t, r.N2.Log(), "gets no job-wide mode: cannot set /dev/nvidia0 to shared: no NVIDIA driver: nvmlInit: Driver Not Loaded")
+	assert.Contains(t, r.N2.Log(), "gets no job-wide mode: cannot set /dev/nvidia1 to shared: the driver did not answer")
+
+	r.N2.Faults()
+	r.Plugstack("required gpu_cmode.so allow=shared")
+	r.Prints("SLURM_GPU_CMODE=prohibited salloc -N2 --gres gpu:1 env -u SLURM_GPU_CMODE srun $Q", exclusive, exclusive)
+}
+
+func TestJobWideModeIsRestoredAfterACancelOrAKilledExternStep(t *testing.T) {
+	r := rig.Own(t, contain)
+	for name, harm := range map[string]string{"cancel": "true", "kill": `kill -9 $(pgrep -f '^slurmstepd: .*\.extern')`} {
+		job := r.OK("sbatch --parsable --no-requeue -N2 --gres gpu:1 --gpu_cmode=prohibited --wrap 'hold " + name + "'")
+		r.Reached(name)
+		modesBecome(r, "PEEE", "PEEE")
+		r.Admin(r.N2, harm)
+		r.OK("scancel " + job)
+		r.AllEnded()
+		assert.Equal(t, "EEEE EEEE", r.N1.Modes()+" "+r.N2.Modes(), name)
+	}
+}

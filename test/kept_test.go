@@ -1,0 +1,107 @@
+package test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"gpu_cmode/test/internal/cluster"
+	"gpu_cmode/test/internal/rig"
+)
+
+// firstRankLeaves is a task of which rank 0 ends at once. The others wait until slurmstepd
+// has reaped it, and a while longer, before they look.
+const firstRankLeaves = `#!/bin/bash
+if [ $SLURM_PROCID = 0 ]; then echo $$ >pid.new; exec mv pid.new pid; fi
+until [ -e pid ] && [ ! -e /proc/$(cat pid) ]; do sleep 0.1; done
+sleep 0.5; $Q
+`
+
+func TestPromiseFirstTaskToExitLeavesModeInForce(t *testing.T) {
+	r := rig.Usual(t)
+	r.Write("task", firstRankLeaves)
+	r.Prints("srun -N1 -n3 --gres gpu:1 --gpu_cmode=shared ./task", shared, shared)
+	assert.Equal(t, "EEEE", r.N1.Modes())
+}
+
+func TestPluginListedTwiceStillKeepsTheMode(t *testing.T) {
+	r := rig.Usual(t)
+	r.Plugstack("required gpu_cmode.so\nrequired gpu_cmode.so")
+	r.Write("task", firstRankLeaves)
+	r.Prints("srun -N1 -n2 --gres gpu:1 --gpu_cmode=shared ./task", shared)
+}
+
+func TestPromiseScriptKeepsItsModeAroundInnerSteps(t *testing.T) {
+	r := rig.Usual(t)
+	r.N1.Faults("nvmlInit_v2 -1 sleep 400")
+	out := r.Batch("sbatch --gres gpu:1 --gpu_cmode=shared", `
+		srun $Q; $Q
+		srun --gpu_cmode=prohibited $Q; $Q
+		srun --gpu_cmode=exclusive false 2>/dev/null; $Q
+		srun --gres=none true; $Q`)
+	assert.Equal(t, lines(shared, shared, prohibited, shared, shared, shared), out)
+}
+
+func TestPromiseStepCannotOverruleARunningStep(t *testing.T) {
+	r := rig.Usual(t)
+	job := r.Hold("alice", "a", "salloc -w n1 --gres gpu:2 srun --overlap --gres gpu:1 --gpu_cmode=shared hold a")
+	beside := "srun --overlap --gres gpu:2 --jobid " + job.Job
+
+	assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to prohibited: job " + job.Job +
+		" step 0 (alice) holds it in mode shared: wait for that step, or ask for the same mode"},
+		r.Refused(beside+" --gpu_cmode=prohibited $Q"))
+	assert.Equal(t, "SEEE", r.N1.Modes())
+
+	r.Prints(beside+" --gpu_cmode=shared $Q", shared, shared)
+	assert.Equal(t, "SEEE", r.N1.Modes())
+	assert.Zero(t, job.Finish().Code)
+}
+
+func TestStepsChangeExactlyTheirOwnGPUs(t *testing.T) {
+	r := rig.Usual(t)
+	for name, c := range map[string]struct{ script, n1, n2 string }{
+		"per-task": {"srun -w n1 -n2 --gpus-per-task=1 --gpu_cmode=shared", "SSEE", "EEEE"},
+		"unbound":  {"srun -w n1 -n3 --gpus-per-task=1 --gpu-bind=none --gpu_cmode=prohibited", "PPPE", "EEEE"},
+		"one-of-4": {"salloc -w n1 --gres gpu:4 srun --gres gpu:1 --gpu_cmode=shared", "SEEE", "EEEE"},
+		"no-gpu":   {"salloc -w n1 --gres gpu:4 --gpu_cmode=shared srun --gres none", "EEEE", "EEEE"},
+		"cpu-job":  {"srun --gpu_cmode=shared", "EEEE", "EEEE"},
+	} {
+		job := r.Hold("alice", name, c.script+" hold "+name)
+		r.Until(name+" has its modes", func() bool { return r.N1.Modes() == c.n1 })
+		assert.Equal(t, c.n2, r.N2.Modes(), name)
+		assert.Empty(t, rig.Messages(job.Finish().Err), name)
+		assert.Equal(t, "EEEE", r.N1.Modes(), name)
+	}
+}
+
+func TestArrayTasksHoldTheirGPUsSeparately(t *testing.T) {
+	r := rig.Usual(t)
+	r.OK(`sbatch -w n1 -a 0-1 --gres gpu:1 --gpu_cmode=shared --wrap 'hold a$SLURM_JOB_GPUS'`)
+	r.Reached("a0")
+	r.Reached("a1")
+	assert.Equal(t, "SSEE", r.N1.Modes())
+	r.Continue("a0")
+	r.Until("the first is restored", func() bool { return r.N1.Modes() == "ESEE" })
+	r.Continue("a1")
+}
+
+func TestHeterogeneousJobsChangeOnlyComponentsWithGPUs(t *testing.T) {
+	// Only the backfill scheduler starts heterogeneous jobs.
+	r := rig.Own(t, cluster.Options{Conf: []string{
+		"SchedulerType=sched/backfill", "SchedulerParameters=bf_interval=1,batch_sched_delay=0,sched_interval=1",
+	}})
+	job := r.Hold("alice", "b", "srun -w n1 hold b : -w n2 --gres gpu:2 --gpu_cmode=shared hold a")
+	r.Reached("a")
+	assert.Equal(t, "EEEE SSEE", r.N1.Modes()+" "+r.N2.Modes())
+	r.Continue("a")
+	assert.Zero(t, job.Finish().Code)
+
+	assert.Equal(t, prohibited, r.Batch("sbatch",
+		"#SBATCH -w n1 --gpu_cmode=prohibited\n#SBATCH hetjob\n#SBATCH -w n2 --gres gpu:1\nsrun --het-group=1 $Q"))
+
+	refusal := r.Refused("srun --gres gpu:1 --gpu_cmode=shared $Q : --gres gpu:1 --gpu_cmode=prohibited $Q")
+	assert.Contains(t, strings.Join(refusal, "|"), "components of a heterogeneous job cannot differ in mode")
+	refusal = r.Refused("sbatch -n1 : --gres gpu:1 --gpu_cmode=shared --wrap true")
+	assert.Contains(t, strings.Join(refusal, "|"), "give --gpu_cmode in the first component")
+}

@@ -1,0 +1,124 @@
+package test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"gpu_cmode/test/internal/cluster"
+	"gpu_cmode/test/internal/rig"
+)
+
+func TestEverySpellingIsUnderstood(t *testing.T) {
+	r := rig.Usual(t)
+	for option, mode := range map[string]string{
+		"--gpu_cmode=SHARED":                        shared,
+		"--gpu_cmode Prohibited":                    prohibited,
+		"--gpu-cmode=shared":                        shared,
+		"--gpu-cmode shared --gpu_cmode prohibited": prohibited,
+		"--gpu_cmode shared --gpu-cmode prohibited": prohibited,
+	} {
+		r.Prints("srun --gpus 1 --gpu-bind=none "+option+" $Q", mode)
+	}
+	r.N1.SetModes("SEEE")
+	r.Prints("srun -w n1 --gpus=1 --gpu_cmode=Exclusive_Process $Q", exclusive)
+}
+
+func TestInnerChoiceWinsInEitherSpelling(t *testing.T) {
+	r := rig.Usual(t)
+	const inner = "srun --gpu_cmode=prohibited $Q; srun --gpu-cmode=prohibited $Q; SLURM_GPU_CMODE=prohibited srun $Q; srun $Q"
+	for _, outer := range []string{"--gpu_cmode=shared", "--gpu-cmode=shared"} {
+		want := []string{prohibited, prohibited, prohibited, shared}
+		assert.Equal(t, lines(want...), r.Batch("sbatch --gres gpu:1 "+outer, inner))
+		r.Prints("salloc --gres gpu:1 "+outer+" bash -c '"+inner+"'", want...)
+	}
+	assert.Equal(t, shared, r.Batch("sbatch --gres gpu:1 --gpu_cmode=shared", "#SBATCH --gpu-cmode=prohibited\n$Q"))
+	assert.Equal(t, shared, r.Batch("sbatch --gres gpu:1 --gpu-cmode=shared", "#SBATCH --gpu_cmode=prohibited\n$Q"))
+}
+
+func TestVariableAsksLikeTheOption(t *testing.T) {
+	r := rig.Usual(t)
+	r.Prints("SLURM_GPU_CMODE=Shared srun --gres gpu:1 $Q", shared)
+	r.Prints("SLURM_GPU_CMODE= srun --gres gpu:1 $Q", exclusive)
+	r.Prints("SLURM_GPU_CMODE=bad srun --gres gpu:1 --gpu_cmode=shared $Q", shared)
+	r.Prints("SLURM_GPU_CMODE=bad srun echo ran", "ran")
+	r.Prints("SLURM_SPANK__SLURM_SPANK_OPTION_gpu_cmode_gpu_cmode=shared srun --gres gpu:1 $Q", shared)
+	assert.Equal(t, shared, r.Batch("SLURM_GPU_CMODE=shared sbatch --gres gpu:1", "$Q"))
+	assert.Equal(t, "ran", r.Batch("SLURM_GPU_CMODE=bad sbatch", "echo ran"))
+
+	assert.Equal(t, []string{`n1: unknown mode "bad": use shared, exclusive or prohibited`},
+		r.Refused("SLURM_GPU_CMODE=bad srun -w n1 --gres gpu:1 $Q"))
+	huge := r.Refused("SLURM_GPU_CMODE=shared$(printf %099999d) srun -w n1 --gres gpu:1 $Q")
+	require.Len(t, huge, 1)
+	assert.Regexp(t, `^n1: unknown mode ".{64}"\.\.\.: use shared`, huge[0])
+}
+
+func TestRequestSurvivesEveryExport(t *testing.T) {
+	r := rig.Usual(t)
+	const query = "/usr/bin/" + cluster.Q
+	r.OK(`printf 'A=b\0' >env`)
+	for _, export := range []string{"--export=NONE", "--export=HOME", "--export=ALL,SLURM_GPU_CMODE=prohibited"} {
+		r.Prints("srun --gres gpu:1 --gpu_cmode=shared "+export+" "+query, shared)
+	}
+	for _, export := range []string{"--export=NONE", "--export=HOME", "--export=ALL,SLURM_GPU_CMODE=prohibited", "--export-file=env"} {
+		out := r.Batch("sbatch -N2 --gres gpu:1 --gpu_cmode=shared "+export, query+"; /usr/bin/srun "+query)
+		assert.Equal(t, lines(shared, shared, shared), out, export)
+	}
+}
+
+func TestLuaPluginsVariablesAreTheLastResort(t *testing.T) {
+	r := rig.Usual(t)
+	const a, b = "_SLURM_SPANK_OPTION_lua_gpu_cmode", "SLURM_SPANK__SLURM_SPANK_OPTION_lua_gpu_cmode"
+	r.Prints(b+"=shared srun --gres gpu:1 --gpu_cmode=prohibited $Q", prohibited)
+	r.Prints(b+"=shared "+a+"=prohibited srun --gres gpu:1 $Q", prohibited)
+	assert.Equal(t, lines(shared, shared, shared), r.Batch(b+"=shared sbatch -N2 --gres gpu:1", "$Q; srun $Q"))
+}
+
+func TestJobFromASubmitHostWithTheLuaPluginKeepsItsMode(t *testing.T) {
+	r := rig.Own(t, cluster.Options{Conf: []string{"PrologFlags=contain"}})
+	r.Admin(r.Login, "cp /kit/lua.so /usr/lib/*/slurm-wlm/gpu_cmode.so")
+	r.Prints("srun --gres gpu:1 --gpu_cmode=shared $Q", shared)
+	assert.Equal(t, lines(shared, prohibited), r.Batch("sbatch --gres gpu:1 --gpu_cmode=shared", "$Q; srun --gpu_cmode=prohibited $Q"))
+	assert.Equal(t, shared, r.Batch("sbatch --export=NONE --gres gpu:1 --gpu_cmode=shared", "/usr/bin/"+cluster.Q))
+	r.Prints("salloc --gres gpu:1 --gpu_cmode=shared srun $Q", shared)
+}
+
+func TestJobSubmittedFromAJobInheritsUnlessTheVariableIsUnset(t *testing.T) {
+	r := rig.Usual(t)
+	r.Batch("sbatch --gpu_cmode=shared", `
+		sbatch --gres gpu:1 -o inherited --wrap '$Q'
+		env -u SLURM_GPU_CMODE sbatch --gres gpu:1 -o dropped --wrap '$Q'`)
+	r.AllEnded()
+	assert.Equal(t, []string{shared, exclusive}, []string{r.Read("inherited"), r.Read("dropped")})
+}
+
+func TestScrontabSaysThatItDropsTheOption(t *testing.T) {
+	r := rig.Usual(t)
+	result := r.Try(`printf '#SCRON --gpu_cmode=shared\n@yearly true\n' | scrontab -; scrontab -r`)
+	assert.Equal(t, []string{"scrontab drops --gpu_cmode: start the command with srun --gpu_cmode=MODE"}, rig.Messages(result.Err), result)
+}
+
+func TestTaskSeesTheModeInForce(t *testing.T) {
+	r := rig.Usual(t)
+	r.Write("show", "#!/bin/sh\necho ${SLURM_STEP_GPU_CMODE-absent}")
+	out := r.Batch("sbatch -n2 -N1 --gres gpu:1 --gpu_cmode=EXCLUSIVE_PROCESS", `./show
+		srun --gpu_cmode=shared ./show
+		srun -n1 --gres none ./show
+		env -u SLURM_GPU_CMODE srun -n1 ./show`)
+	assert.Equal(t, lines("exclusive", "shared", "shared", "absent", "absent"), out)
+}
+
+func TestEachChangeIsOneLineInSlurmdsLog(t *testing.T) {
+	r := rig.Usual(t)
+	r.Settled()
+	before := len(r.N1.Log())
+	job := r.Batch("sbatch -w n1 -n4 --gres gpu:1 --gpu_cmode=shared", "echo $SLURM_JOB_ID; srun true; srun --gpu_cmode=prohibited true")
+	assert.Equal(t, strings.ReplaceAll(lines(
+		"job N step batch (alice): GPU-n1-0 (/dev/nvidia0): exclusive -> shared",
+		"job N step 1 (alice): GPU-n1-0 (/dev/nvidia0): shared -> prohibited",
+		"end of job N step 1 (alice): GPU-n1-0 (/dev/nvidia0): prohibited -> shared",
+		"end of job N step batch (alice): GPU-n1-0 (/dev/nvidia0): shared -> exclusive",
+	), "job N", "job "+job), lines(rig.Messages(r.N1.Log()[before:])...))
+}

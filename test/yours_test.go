@@ -1,0 +1,212 @@
+package test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"gpu_cmode/test/internal/cluster"
+	"gpu_cmode/test/internal/rig"
+)
+
+func forEachFencing(t *testing.T, options cluster.Options, test func(t *testing.T, r *rig.Rig)) {
+	t.Parallel()
+	t.Run("fenced", func(t *testing.T) { test(t, rig.Own(t, options)) })
+	t.Run("unfenced", func(t *testing.T) {
+		options := options
+		options.Unfenced = true
+		test(t, rig.Own(t, options))
+	})
+}
+
+// changes returns the GPUs that slurmd's log shows were put into a mode, with repeats.
+func changes(node *cluster.Host, mode string) (uuids []string) {
+	for _, message := range rig.Messages(node.Log()) {
+		if _, gpu, ok := strings.Cut(message, ": GPU-"); ok && strings.HasSuffix(message, "-> "+mode) {
+			uuids = append(uuids, "GPU-"+strings.Fields(gpu)[0])
+		}
+	}
+	return uuids
+}
+
+func TestPromiseFenceIsReal(t *testing.T) {
+	r := rig.Usual(t)
+	r.Prints(`srun --gres gpu:1 bash -c 'cat /dev/nvidia0 /dev/nvidia1 2>&1; true'`,
+		"cat: /dev/nvidia0: No such device or address", "cat: /dev/nvidia1: Operation not permitted")
+}
+
+func TestPromiseExportedVariablesCannotReachAnotherJobsGPU(t *testing.T) {
+	forEachFencing(t, cluster.Options{}, func(t *testing.T, r *rig.Rig) {
+		victim := r.Hold("bob", "v", "srun -w n1 --gres gpu:1 hold v")
+		// A loader variable that reached the worker would break it with this library.
+		r.OK("cp /kit/incomplete.so libnvidia-ml.so.1")
+		const forged = `export SLURM_JOB_GPUS=0,1,2,3 SLURM_STEP_GPUS=0,1,2,3 CUDA_VISIBLE_DEVICES=0,1,2,3 SLURM_GPUS_ON_NODE=4 \
+			SLURM_STEP_ID=4294967291 SLURMD_NODENAME=n2 SLURM_GPU_CMODE=prohibited \
+			_SLURM_SPANK_OPTION_gpu_cmode_gpu_cmode=prohibited SLURM_SPANK__SLURM_SPANK_OPTION_gpu_cmode_gpu_cmode=prohibited \
+			LD_LIBRARY_PATH=$PWD LD_PRELOAD=$PWD/libnvidia-ml.so.1; `
+
+		r.OK(forged + "srun -w n1 true")
+		assert.Empty(t, r.Batch(forged+"sbatch -w n1", forged+"srun true"))
+		assert.Empty(t, changes(r.N1, "prohibited"))
+
+		r.OK(forged + "srun -w n1 --gres gpu:1 true")
+		assert.Empty(t, r.Batch(forged+"sbatch -w n1 --gres gpu:1", forged+"srun true; srun --gres none true"))
+		assert.Equal(t, []string{"GPU-n1-1", "GPU-n1-1"}, changes(r.N1, "prohibited"))
+		victim.Finish()
+	})
+}
+
+// Here a GPU's device number, NVML index and position in gres.conf all differ.
+var scrambled = cluster.Options{
+	Devices:  []int{5, 0, 7, 2},
+	GresConf: "Name=gpu File=/dev/nvidia7\nName=gpu File=/dev/nvidia2\nName=gpu File=/dev/nvidia0\nName=gpu File=/dev/nvidia5",
+}
+
+func TestPromiseFencedTaskGetsTheGPUItSees(t *testing.T) {
+	r := rig.Own(t, scrambled)
+	r.N2.ListFencedGPUs()
+	for _, node := range r.Nodes() {
+		other := r.Hold("bob", node.Name, "srun -w "+node.Name+" --gres gpu:1 bash -c 'hold "+node.Name+"; $U'")
+		seen := strings.Split(r.OK("srun -w "+node.Name+" --gres gpu:2 --gpu_cmode=shared $U"), "\n")
+		require.Len(t, seen, 2)
+		var want []string
+		for _, uuid := range changes(node, "shared") {
+			want = append(want, uuid+", "+shared)
+		}
+		assert.ElementsMatch(t, want, seen)
+		uuid, mode, _ := strings.Cut(other.Finish().Out, ", ")
+		assert.Equal(t, exclusive, mode)
+		assert.NotContains(t, changes(node, "shared"), uuid)
+	}
+}
+
+func TestUnfencedTaskGetsTheGPUThatCUDAWillUse(t *testing.T) {
+	options := scrambled
+	options.Unfenced = true
+	r := rig.Own(t, options)
+	other := r.Hold("bob", "a", "srun -w n1 --gres gpu:1 hold a")
+	r.Prints("srun -w n1 --gres gpu:2 --gpu_cmode=shared bash -c 'echo $CUDA_VISIBLE_DEVICES; $U'",
+		"1,2", "GPU-n1-5, "+exclusive, "GPU-n1-0, "+shared, "GPU-n1-7, "+shared, "GPU-n1-2, "+exclusive)
+	other.Finish()
+}
+
+func TestPromiseTasksNeverTouchTheJobsOtherGPUs(t *testing.T) {
+	devices := make([]int, 36)
+	for i := range devices {
+		devices[i] = i
+	}
+	r := rig.Own(t, cluster.Options{Devices: devices})
+	job := r.Hold("alice", "a", "salloc -w n1 -n 33 --gres gpu:36 srun -n1 --overlap --gres gpu:36 hold a")
+	step := "srun --overlap --jobid " + job.Job
+
+	seen := strings.Split(r.OK(step+" -n 32 --gpus-per-task=1 --gpu_cmode=shared $U"), "\n")
+	var want, uuids []string
+	for device := range 32 {
+		uuids = append(uuids, cluster.UUID("n1", device))
+		want = append(want, uuids[device]+", "+shared)
+	}
+	assert.ElementsMatch(t, want, seen)
+	assert.ElementsMatch(t, uuids, changes(r.N1, "shared"))
+
+	seen = strings.Split(r.OK(step+" -n 32 --gres gpu:1 --gpu_cmode=prohibited $U"), "\n")
+	require.Len(t, changes(r.N1, "prohibited"), 1)
+	require.Len(t, seen, 32)
+	for _, line := range seen {
+		assert.Equal(t, changes(r.N1, "prohibited")[0]+", "+prohibited, line)
+	}
+	job.Finish()
+}
+
+func TestGPUMissingFromGresConfIsRefused(t *testing.T) {
+	r := rig.Own(t, cluster.Options{Gres: "gpu:3", GresConf: "Name=gpu File=/dev/nvidia[0-2]"})
+	assert.Equal(t, []string{"n1: cannot set the GPUs to shared: the task can use /dev/nvidia0, /dev/nvidia3, " +
+		"but Slurm gave the step 1 of them: gres.conf must list every GPU of the node"},
+		r.Refused("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q"))
+	assert.Zero(t, r.N1.Calls(""))
+}
+
+func sharing(kind string) cluster.Options {
+	return cluster.Options{
+		Gres:     "gpu:4," + kind + ":400",
+		GresConf: "Name=gpu File=/dev/nvidia[0-3]\nName=" + kind + " Count=400",
+		Conf:     []string{"GresTypes=gpu," + kind, "PrologFlags=contain"},
+	}
+}
+
+func TestPromiseSharedGPUIsNeverChanged(t *testing.T) {
+	t.Parallel()
+	for kind, marker := range map[string]string{"shard": "SLURM_SHARDS_ON_NODE", "mps": "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"} {
+		t.Run(kind, func(t *testing.T) {
+			r := rig.Own(t, sharing(kind))
+			part := fmt.Sprintf(" -w n1 --gres %s:10 ", kind)
+			refusal := []string{"n1: cannot set /dev/nvidia0 to shared: other jobs may share it (" + marker +
+				" is set), so it stays exclusive: ask for a whole GPU"}
+			assert.Equal(t, refusal, r.Refused(marker+"= srun"+part+"--gpu_cmode=shared $Q"))
+			assert.Equal(t, refusal, rig.Messages(r.Batch("sbatch"+part+"--gpu_cmode=shared", "$Q")))
+			r.Prints("srun"+part+"--gpu_cmode=exclusive $Q", exclusive)
+			r.Prints("salloc"+part+"--gpu_cmode=shared env -u SLURM_GPU_CMODE srun $Q", exclusive)
+			assert.Zero(t, r.N1.Calls("nvmlDeviceSetComputeMode"))
+			assert.Contains(t, r.N1.Log(), "no job-wide mode, since this node may have shard or mps")
+
+			r.Prints("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q", shared)
+		})
+	}
+}
+
+func TestMIGJobRunsWithOneWarning(t *testing.T) {
+	r := rig.Own(t, cluster.Options{MIG: []int{0}})
+	result := r.Try("srun -w n1 -n4 --gres gpu:1 --gpu_cmode=shared bash -c 'echo ran$SLURM_STEP_GPU_CMODE'")
+	assert.Equal(t, lines("ran", "ran", "ran", "ran"), result.Out)
+	assert.Equal(t, []string{"n1: mode shared is not set on /dev/nvidia0: a MIG instance has no compute mode"}, rig.Messages(result.Err))
+	assert.Equal(t, lines(exclusive, shared), r.Try("srun -w n1 --gres gpu:2 --gpu_cmode=shared $Q").Out)
+}
+
+func TestUnfencedNodeWithMIGChangesNothing(t *testing.T) {
+	r := rig.Own(t, cluster.Options{MIG: []int{3}, Unfenced: true})
+	for _, count := range []string{"1", "4"} {
+		result := r.Try("srun -w n1 -n2 --gres gpu:" + count + " --gpu_cmode=shared true")
+		assert.Zero(t, result.Code)
+		assert.Equal(t, []string{"n1: mode shared is not set: MIG is on, and no device fence shows which GPUs are this job's"},
+			rig.Messages(result.Err))
+	}
+	assert.Zero(t, r.N1.Calls("nvmlDeviceSetComputeMode"))
+}
+
+func TestPromiseAllowIsEnforcedOnTheNodeToo(t *testing.T) {
+	r := rig.Usual(t)
+	r.Plugstack("required gpu_cmode.so allow=shared,exclusive")
+	const refusal = `this site does not allow mode "prohibited": use shared or exclusive`
+	assert.Equal(t, []string{refusal}, r.Refused("srun --gres gpu:1 --gpu_cmode=prohibited $Q"))
+	for _, name := range []string{"SLURM_GPU_CMODE", "_SLURM_SPANK_OPTION_gpu_cmode_gpu_cmode", "_SLURM_SPANK_OPTION_lua_gpu_cmode"} {
+		assert.Equal(t, []string{"n1: " + refusal}, r.Refused(name+"=prohibited srun -w n1 --gres gpu:1 $Q"), name)
+	}
+	assert.Zero(t, r.N1.Calls(""))
+	r.Prints("srun --gres gpu:1 --gpu_cmode=shared $Q", shared)
+}
+
+func TestUsersCanNeitherWriteNorLockTheClaims(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	out := r.OK(`umask 0; srun -w n1 --gres gpu:1 --gpu_cmode=shared bash -c 'cd /run; stat -c "%U %a" gpu_cmode
+		for try in "touch gpu_cmode/x" "cat gpu_cmode/gpu0" "flock -n gpu_cmode/gpu0.lock true" "flock -n gpu_cmode true" "mv gpu_cmode x"
+		do $try 2>&1 | grep -c "Permission denied"; done'`)
+	assert.Equal(t, lines("root 700", "1", "1", "1", "1", "1"), out)
+	assert.Empty(t, r.Admin(r.N1, "find /run/gpu_cmode ! -user root -o -perm /077"))
+}
+
+func TestUnsafeStateFolderIsNeverUsed(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	for setUp, cause := range map[string]string{
+		"install -dm 700 -o bob gpu_cmode":  "must be owned by root, but is owned by uid 5002",
+		"install -dm 777 gpu_cmode":         "must have mode 0700, but has 0777",
+		"mkdir -m 700 x; ln -s x gpu_cmode": "must be a folder, not a link or a file",
+	} {
+		r.Admin(r.N1, "cd /run; "+setUp)
+		assert.Equal(t, []string{"n1: cannot set the GPUs to shared: /run/gpu_cmode " + cause + ": remove it"},
+			rig.Messages(r.Batch("sbatch -w n1 --gres gpu:1 --gpu_cmode=shared", "$Q")))
+		assert.Contains(t, r.N1.Root("gpu-cmode check").Err, cause)
+		assert.Empty(t, r.Admin(r.N1, "ls -A /run/gpu_cmode/ && rm -r /run/gpu_cmode"))
+	}
+}
