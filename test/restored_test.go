@@ -2,6 +2,7 @@ package test
 
 import (
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -92,6 +93,7 @@ func TestClaimSurvivesARestartOfSlurmd(t *testing.T) {
 	job := r.Hold("alice", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=shared bash -c 'hold a; $Q'")
 	r.Admin(r.N1, "pid=$(cat /run/slurmd.pid); kill $pid; while [ -e /proc/$pid ]; do sleep 0.1; done")
 	require.NoError(t, r.N1.StartSlurmd())
+	r.Until("slurmd is back", func() bool { return strings.Count(r.N1.Log(), "slurmd started on") == 2 })
 	r.OK("srun -w n1 true")
 	r.Settled()
 	assert.Equal(t, shared, job.Finish().Out)

@@ -96,7 +96,8 @@ func TestJobSubmittedFromAJobInheritsUnlessTheVariableIsUnset(t *testing.T) {
 
 func TestScrontabSaysThatItDropsTheOption(t *testing.T) {
 	r := rig.Usual(t)
-	result := r.Try(`printf '#SCRON --gpu_cmode=shared\n@yearly true\n' | scrontab -; scrontab -r`)
+	// Debian does not ship scrontab, which parses options as sbatch does.
+	result := r.Try("exec -a scrontab sbatch --test-only --gpu_cmode=shared --wrap true")
 	assert.Equal(t, []string{"scrontab drops --gpu_cmode: start the command with srun --gpu_cmode=MODE"}, rig.Messages(result.Err), result)
 }
 

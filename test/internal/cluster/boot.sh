@@ -1,7 +1,7 @@
 #!/bin/bash
 # Process 1 of one host of the test cluster, started in new mount, PID, UTS and IPC
-# namespaces. It builds the host's files, says "ready", and ends, taking every process and
-# mount of the host with it, when its standard input closes.
+# namespaces. It builds the host's files, says "ready", and runs each line of its standard
+# input. When that closes it ends, taking every process and mount of the host with it.
 #
 # usage: boot.sh NAME DEBIAN_ROOT SHARED_FOLDER KIT_FOLDER CGROUP_BRANCH... [-- FOLDER_TO_SHOW...]
 set -eu
@@ -78,6 +78,7 @@ for user in alice:5001 bob:5002; do
 	echo "${user%:*}:x:${user#*:}:${user#*:}::/cluster/home:/bin/bash" >>/etc/passwd
 	echo "${user%:*}:x:${user#*:}:" >>/etc/group
 done
+mkdir -p /var/spool/slurmd
 rm -r /etc/slurm
 ln -s /cluster/etc /etc/slurm
 
@@ -92,4 +93,6 @@ cp /kit/gpu_cmode.so /usr/lib/*/slurm-wlm/
 cp /kit/gpu-cmode /usr/sbin/
 
 echo ready
-read -r _ || true
+while read -r command; do
+	bash -c "$command" </dev/null >>"/cluster/$name/log" 2>&1 || true
+done

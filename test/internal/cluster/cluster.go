@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -84,7 +85,8 @@ func (c *Cluster) start() (err error) {
 			return err
 		}
 	}
-	if !Poll(c.Idle) {
+	gaveUp := regexp.MustCompile("fatal: |initialization failed")
+	if !Poll(func() bool { return c.Idle() || gaveUp.MatchString(c.Logs()) }) || !c.Idle() {
 		return fmt.Errorf("the nodes did not come up: %s", c.NodeStates())
 	}
 	return nil
@@ -112,12 +114,14 @@ func (c *Cluster) writeFiles() {
 	}
 }
 
-// StartSlurmd starts the node's daemon.
+// StartSlurmd has the node's process 1 start the daemon, which so begins in the node's cgroup.
 func (h *Host) StartSlurmd() error {
+	command := "slurmd"
 	if h.cluster.Options.Configless {
-		return h.must("rm -f /etc/slurm && slurmd --conf-server login -N " + h.Name)
+		command = "rm -f /etc/slurm && slurmd --conf-server login"
 	}
-	return h.must("slurmd -N " + h.Name)
+	_, err := fmt.Fprintln(h.alive, command, "-N", h.Name)
+	return err
 }
 
 // Etc writes a file in /etc/slurm, which all hosts share.

@@ -29,7 +29,7 @@ type Host struct {
 	Name    string
 	cluster *Cluster
 	init    *exec.Cmd
-	alive   io.Closer // the host ends when this closes, or this process does
+	alive   io.WriteCloser // the host ends when this closes, or this process does
 }
 
 // boot starts a host. All but the first join its network namespace.
