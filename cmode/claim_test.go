@@ -1,0 +1,164 @@
+package cmode_test
+
+import (
+	"errors"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"gpu_cmode/cmode"
+)
+
+var errDriver = errors.New("GPU is lost")
+
+func lost() error { return errDriver }
+
+func TestInnermostLiveClaimDecides(t *testing.T) {
+	h := newHost(t, "", 0)
+	job, script, inner := h.begin(1, cmode.ExternStep), h.begin(1, cmode.BatchStep), h.begin(1, 0)
+	require.NoError(t, script.claim(cmode.Exclusive, 0))
+	require.NoError(t, inner.claim(cmode.Prohibited, 0))
+	require.NoError(t, job.claim(cmode.Shared, 0))
+	seen := h.modes()
+	for _, s := range []*step{inner, script, job} {
+		require.Empty(t, s.end())
+		seen += h.modes()
+	}
+	assert.Equal(t, "PESE", seen)
+	assert.Empty(t, h.leftovers())
+}
+
+func TestRefusedStepChangesNoneOfItsGPUs(t *testing.T) {
+	h := newHost(t, "", 0, 1)
+	first, second := h.begin(1, 0), h.begin(1, 1)
+	defer first.die()
+	require.NoError(t, first.claim(cmode.Shared, 1))
+	assert.ErrorContains(t, second.claim(cmode.Prohibited, 0, 1), "job 1 step 0 (alice) holds it in mode shared")
+	assert.Empty(t, second.end())
+	assert.Equal(t, []string{"job 1 step 0 (alice): GPU-1 (/dev/nvidia1): exclusive -> shared"}, h.log)
+}
+
+func TestStepCannotOverruleAnotherJobsScript(t *testing.T) {
+	h := newHost(t, "", 0)
+	script, stranger := h.begin(1, cmode.BatchStep), h.begin(2, 0)
+	defer script.die()
+	defer stranger.die()
+	require.NoError(t, script.claim(cmode.Shared, 0))
+	assert.ErrorContains(t, stranger.claim(cmode.Prohibited, 0), "job 1 step batch (alice) holds it")
+}
+
+func TestOnlyAConfirmedModeSkipsTheDriver(t *testing.T) {
+	h := newHost(t, "", 0)
+	s, sibling := h.begin(1, 0), h.begin(1, 1)
+	defer s.die()
+	h.failOn("SetMode", 0, lost)
+	require.ErrorIs(t, s.claim(cmode.Shared, 0), errDriver)
+	require.ErrorIs(t, s.claim(cmode.Shared, 0), errDriver, "a claim alone proves nothing")
+
+	h.driver.Fault = nil
+	require.NoError(t, s.claim(cmode.Shared, 0))
+	calls := h.driver.Calls()
+	require.NoError(t, sibling.claim(cmode.Shared, 0))
+	require.Empty(t, sibling.end())
+	assert.Equal(t, calls, h.driver.Calls())
+}
+
+func TestModeThatADeadStepConfirmedIsCheckedAgain(t *testing.T) {
+	h := newHost(t, "", 0)
+	dead, next := h.begin(1, 0), h.begin(2, 0)
+	defer next.die()
+	require.NoError(t, dead.claim(cmode.Shared, 0))
+	dead.die()
+	h.driver.Poke(0, cmode.Exclusive)
+	require.NoError(t, next.claim(cmode.Shared, 0))
+	assert.Equal(t, "S", h.modes())
+}
+
+func TestChangeThatDoesNotStickFailsTheTask(t *testing.T) {
+	h := newHost(t, "", 0)
+	h.failOn("Mode", 0, func() error { h.driver.Poke(0, cmode.Exclusive); return nil })
+	s := h.begin(1, 0)
+	defer s.die()
+	assert.ErrorContains(t, s.claim(cmode.Shared, 0), "the driver accepted the change, but the mode is exclusive")
+}
+
+func TestStepWithoutItsLockCannotClaim(t *testing.T) {
+	h := newHost(t, "", 0)
+	s := h.begin(1, 0)
+	s.die()
+	assert.ErrorContains(t, s.claim(cmode.Shared, 0), "the step holds no lock")
+	assert.Zero(t, h.driver.Calls())
+}
+
+func TestHungGPUHoldsUpNoOther(t *testing.T) {
+	h := newHost(t, "timeout=1", 0, 1)
+	s := h.begin(1, 0)
+	require.NoError(t, s.claim(cmode.Shared, 0, 1))
+	h.failOn("SetMode", 0, func() error { time.Sleep(time.Hour); return nil })
+	assert.EqualError(t, errors.Join(s.end()...), "cannot restore /dev/nvidia0 to exclusive: the driver did not answer within 1s")
+	assert.Equal(t, "SE", h.modes())
+
+	failures, _, rest := h.node().Mend(2)
+	assert.Empty(t, failures)
+	assert.NotNil(t, rest, "another job's epilog does not wait for it")
+	rest()
+}
+
+func TestFailedRestoreDrainsOnlyIfTheSiteAsks(t *testing.T) {
+	for args, drains := range map[string]bool{"": false, "drain=yes": true} {
+		h := newHost(t, args, 0)
+		s := h.begin(1, 0)
+		require.NoError(t, s.claim(cmode.Prohibited, 0))
+		h.failOn("SetMode", 0, lost)
+		require.Len(t, s.end(), 1)
+		failures, drain := h.epilog(1)
+		assert.Len(t, failures, 1)
+		assert.Equal(t, drains, drain)
+
+		h.driver.Fault = nil
+		failures, drain = h.epilog(2)
+		assert.Empty(t, failures)
+		assert.False(t, drain)
+		assert.Equal(t, "E", h.modes())
+		assert.Empty(t, h.leftovers())
+	}
+}
+
+func TestStepThatDiesDuringAChangeIsNotForgotten(t *testing.T) {
+	h := newHost(t, "", 0)
+	script, inner := h.begin(1, cmode.BatchStep), h.begin(1, 0)
+	require.NoError(t, script.claim(cmode.Shared, 0))
+	require.NoError(t, inner.claim(cmode.Prohibited, 0))
+	h.failOn("SetMode", 0, func() error {
+		h.driver.Fault = nil
+		script.die()
+		h.epilog(1) // finds the GPU's lock taken
+		return nil
+	})
+	assert.Empty(t, inner.end())
+	assert.Equal(t, "E", h.modes())
+	assert.Empty(t, h.leftovers())
+}
+
+func TestJobWideModeComesFromThePrologsNote(t *testing.T) {
+	h := newHost(t, "", 0, 1)
+	job := h.begin(1, cmode.ExternStep)
+	outcome, err := h.node(1).ClaimNoted(job.Step)
+	require.NoError(t, err)
+	assert.False(t, outcome.InForce)
+
+	require.NoError(t, h.node().Note(1, job.grant("1"), cmode.Shared))
+	_, err = h.node(1).ClaimNoted(job.Step)
+	require.NoError(t, err)
+	assert.Equal(t, "ES", h.modes())
+
+	require.NoError(t, os.WriteFile(h.path("job1"), []byte(`{"version":1,"mode":"odd"}`), 0o600))
+	_, err = h.node(1).ClaimNoted(job.Step)
+	assert.ErrorContains(t, err, "job1: it is damaged")
+	job.end()
+	h.epilog(1)
+	assert.Empty(t, h.leftovers())
+}

@@ -1,0 +1,35 @@
+package cmode
+
+// What the tests need beyond the exported names. They are in package cmode_test, since the
+// mock imports this one.
+
+const (
+	BatchStep       = batchStep
+	ExternStep      = externStep
+	InteractiveStep = interactiveStep
+)
+
+var ParseList = parseList
+
+// SetAccess stands in for the device fence.
+func (n *Node) SetAccess(access func(path string, mode uint32) error) { n.access = access }
+
+// BeforeWrite has guard run before each change of a file. An error from it prevents the change.
+func (n *Node) BeforeWrite(guard func(path string) error) {
+	plain := n.state
+	n.state.rename = func(from, to string) error {
+		if err := guard(to); err != nil {
+			return err
+		}
+		return plain.rename(from, to)
+	}
+	n.state.unlink = func(path string) error {
+		if err := guard(path); err != nil {
+			return err
+		}
+		return plain.unlink(path)
+	}
+}
+
+// ParseRecord returns a record in a form that encoding/json can write again.
+func ParseRecord(data []byte) (any, error) { return parseRecord(data) }

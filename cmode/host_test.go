@@ -1,0 +1,162 @@
+package cmode_test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"gpu_cmode/cmode"
+	"gpu_cmode/nvml/mock"
+)
+
+// host is a node in a temporary folder. It plays slurmstepd's part and the kernel's fence.
+type host struct {
+	t        require.TestingT
+	root     string
+	driver   *mock.Driver
+	settings cmode.Settings
+	guard    func(path string) error // see BeforeWrite
+
+	mu  sync.Mutex
+	log []string
+}
+
+func newHost(t *testing.T, args string, devices ...int) *host {
+	return hostIn(t, t.TempDir(), args, devices...)
+}
+
+func hostIn(t require.TestingT, root, args string, devices ...int) *host {
+	settings, err := cmode.ParseSettings(strings.Fields(args))
+	require.NoError(t, err)
+	require.NoError(t, os.Mkdir(root+"/run", 0o755))
+	require.NoError(t, os.Mkdir(root+"/dev", 0o755))
+	for _, name := range []string{"nvidiactl", "nvidia-uvm", "nvidia01"} {
+		require.NoError(t, os.WriteFile(root+"/dev/"+name, nil, 0o666))
+	}
+	for _, device := range devices {
+		require.NoError(t, os.WriteFile(fmt.Sprint(root, "/dev/nvidia", device), nil, 0o666))
+	}
+	return &host{t: t, root: root, driver: mock.New(devices...), settings: settings}
+}
+
+func (h *host) path(name string) string { return h.root + "/run/gpu_cmode/" + name }
+
+// node is a new worker process, which may use the given devices or, with none, all.
+func (h *host) node(usable ...int) *cmode.Node {
+	node := cmode.NewNode(h.root, h.settings, h.driver, func(line string) {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		h.log = append(h.log, line)
+	})
+	node.SetAccess(func(path string, _ uint32) error {
+		if len(usable) > 0 && !slices.Contains(usable, numberIn(path, "nvidia")) {
+			return unix.EPERM
+		}
+		return nil
+	})
+	if h.guard != nil {
+		node.BeforeWrite(h.guard)
+	}
+	return node
+}
+
+// numberIn returns the N of a path that ends in prefix+N, or -1.
+func numberIn(path, prefix string) int {
+	n, err := strconv.Atoi(strings.TrimPrefix(filepath.Base(path), prefix))
+	if err != nil {
+		return -1
+	}
+	return n
+}
+
+// modes returns the initial of each GPU's mode in NVML's order, as in "SEP".
+func (h *host) modes() (initials string) {
+	for _, gpu := range h.driver.GPUs {
+		initials += strings.ToUpper(string(h.driver.Peek(gpu.Device))[:1])
+	}
+	return initials
+}
+
+// leftovers lists the files that should go when the jobs have.
+func (h *host) leftovers() []string {
+	files, _ := filepath.Glob(h.path("*"))
+	steps, _ := filepath.Glob(h.path("steps/*"))
+	return slices.DeleteFunc(append(files, steps...), func(path string) bool {
+		return strings.HasSuffix(path, ".lock") || path == h.path("steps")
+	})
+}
+
+// failOn makes one method of the driver fail for one GPU.
+func (h *host) failOn(method string, device int, fault func() error) {
+	h.driver.Fault = func(m string, d int) error {
+		if m == method && d == device {
+			return fault()
+		}
+		return nil
+	}
+}
+
+type step struct {
+	cmode.Step
+	*host
+	lock *os.File
+}
+
+func (h *host) begin(job, id uint32) *step {
+	s := cmode.Step{Job: job, ID: id, User: "alice"}
+	var err error
+	s.Folder, err = h.node().Begin(s)
+	require.NoError(h.t, err)
+	return h.adopt(s)
+}
+
+// adopt makes a step live.
+func (h *host) adopt(s cmode.Step) *step {
+	require.NoError(h.t, os.MkdirAll(h.path("steps/"+s.Folder), 0o700))
+	lock, err := os.Open(h.path("steps/" + s.Folder))
+	require.NoError(h.t, err)
+	require.NoError(h.t, unix.Flock(int(lock.Fd()), unix.LOCK_EX))
+	return &step{s, h, lock}
+}
+
+// grant is what Slurm gives the step, with this list and these variables set to 1.
+func (s *step) grant(list string, markers ...string) cmode.Grant {
+	env := map[string]string{"SLURM_JOB_GPUS": list, "SLURM_STEP_GPUS": list}
+	for _, name := range markers {
+		env[name] = "1"
+	}
+	grant, ok := s.Grant(env)
+	require.True(s.t, ok)
+	return grant
+}
+
+// claim is a task that is fenced to the given devices.
+func (s *step) claim(mode cmode.Mode, devices ...int) error {
+	list := strings.Join([]string{"0", "1", "2", "3"}[:len(devices)], ",")
+	_, err := s.node(devices...).Claim(s.Step, s.grant(list), mode)
+	return err
+}
+
+func (s *step) die() { require.NoError(s.t, s.lock.Close()) }
+
+func (s *step) end() []error {
+	s.die()
+	return s.node().Release(s.Step)
+}
+
+// epilog runs a job's epilog to its very end.
+func (h *host) epilog(job uint32) (failures []error, drain bool) {
+	failures, drain, rest := h.node().Mend(job)
+	if rest != nil {
+		rest()
+	}
+	return failures, drain
+}

@@ -1,0 +1,93 @@
+package cmode_test
+
+import (
+	"encoding/json"
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"gpu_cmode/cmode"
+)
+
+// The files in testdata/format1 never change: running jobs hold such files across an upgrade.
+func TestFormat1StillOpens(t *testing.T) {
+	h := newHost(t, "", 0, 1, 2)
+	h.driver.Poke(2, cmode.Shared)
+	job := h.begin(4212, cmode.ExternStep)
+	defer job.die()
+	require.NoError(t, os.CopyFS(h.path(""), os.DirFS("testdata/format1")))
+	script := h.adopt(cmode.Step{Job: 4211, ID: cmode.BatchStep, User: "alice", Folder: "4211.batch.18f3a1c2d4e5b607"})
+	inner := h.adopt(cmode.Step{Job: 4211, ID: 3, User: "alice", Folder: "4211.3.18f3a1c9a0b1c2d3"})
+
+	gpus, err := h.node().Status()
+	require.NoError(t, err)
+	assert.Equal(t, []cmode.Holder{{Step: inner.Step, Mode: cmode.Exclusive}, {Step: script.Step, Mode: cmode.Shared}}, gpus[0].Holders)
+	assert.Empty(t, inner.end())
+	assert.Equal(t, "SES", h.modes())
+	assert.Empty(t, script.end())
+	h.epilog(4211)
+	_, err = h.node(1).ClaimNoted(job.Step)
+	require.NoError(t, err)
+	assert.Equal(t, "PSE", h.modes())
+}
+
+func TestUnreadableRecordIsKeptAndItsGPULeftAlone(t *testing.T) {
+	const start = `{"version":1,"uuid":"GPU-0","restore":"shared"`
+	for text, cause := range map[string]string{
+		"":                            "damaged",
+		start:                         "damaged",
+		`{"uuid":"GPU-0"}`:            "damaged",
+		start + `,"confirmed":"odd"}`: "damaged",
+		start + `,"claims":[{"mode":"shared","folder":"1.0/../.."}]}`: "damaged",
+		`{"version":2,"claims":"of another shape"}`:                   "written by a newer gpu_cmode",
+	} {
+		h := newHost(t, "", 0, 1)
+		s := h.begin(1, 0)
+		require.NoError(t, os.WriteFile(h.path("gpu0"), []byte(text), 0o600))
+		err := s.claim(cmode.Shared, 0)
+		assert.ErrorContains(t, err, h.path("gpu0"))
+		assert.ErrorContains(t, err, cause)
+		assert.NoError(t, s.claim(cmode.Shared, 1))
+		assert.Empty(t, s.end())
+		failures, _ := h.epilog(1)
+		assert.Len(t, failures, 1)
+		assert.Equal(t, "EE", h.modes())
+		assert.FileExists(t, h.path("gpu0"))
+	}
+}
+
+func TestLinkInTheStateFolderIsNotFollowed(t *testing.T) {
+	for _, name := range []string{"gpu0", "gpu0.new", "gpu0.lock"} {
+		h := newHost(t, "", 0)
+		s := h.begin(1, 0)
+		require.NoError(t, os.Symlink(h.root+"/target", h.path(name)))
+		assert.ErrorContains(t, s.claim(cmode.Shared, 0), h.path(name))
+		assert.NoFileExists(t, h.root+"/target")
+		assert.Equal(t, "E", h.modes())
+		s.die()
+	}
+}
+
+func FuzzRecord(f *testing.F) {
+	for _, name := range []string{"gpu0", "gpu2", "job4212"} {
+		data, err := os.ReadFile("testdata/format1/" + name)
+		require.NoError(f, err)
+		f.Add(data)
+		f.Add(data[:len(data)/2])
+	}
+	f.Add([]byte(`{"version":1,"uuid":"x","restore":"shared","claims":[null]}`))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		record, err := cmode.ParseRecord(data)
+		if err != nil {
+			requireShortPlainLine(t, err)
+			return
+		}
+		written, err := json.Marshal(record)
+		require.NoError(t, err)
+		again, err := cmode.ParseRecord(written)
+		require.NoError(t, err)
+		require.Equal(t, record, again)
+	})
+}

@@ -1,0 +1,116 @@
+package slurmconf
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// etc writes files, given as name and text in turn, and returns their folder.
+func etc(t *testing.T, files ...string) string {
+	dir := t.TempDir()
+	for i := 0; i < len(files); i += 2 {
+		path := filepath.Join(dir, files[i])
+		require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o755))
+		require.NoError(t, os.WriteFile(path, []byte(files[i+1]), 0o644))
+	}
+	return dir
+}
+
+func load(t *testing.T, slurmConf string, others ...string) *Conf {
+	conf, err := Load(etc(t, append(others, "slurm.conf", slurmConf)...) + "/slurm.conf")
+	require.NoError(t, err)
+	return conf
+}
+
+func TestHostlistsExpand(t *testing.T) {
+	for list, want := range map[string]string{
+		"a[1-2,05],b":    "a1 a2 a05 b",
+		"r[1-2]n[09-10]": "r1n09 r1n10 r2n09 r2n10",
+		"a[2-1],b":       "b",
+		"a[1":            "",
+		"a[0-999999999]": "",
+	} {
+		assert.Equal(t, want, strings.Join(expand(list), " "), list)
+	}
+}
+
+func TestSlurmConfIsReadAsSlurmReadsIt(t *testing.T) {
+	conf := load(t, "ClusterName=Big\r\nINCLUDE %c/*.conf # all\r\nPrologFlags=Alloc,\\\r\nrunINjob\r\n#PrologFlags=\r\n",
+		"big/a.conf", "\tplugstackconfig = \"/my site/stack\"")
+	assert.Equal(t, "/my site/stack", conf.Plugstack())
+	assert.True(t, conf.Lists("prologflags", "RunInJob"))
+	assert.False(t, conf.Lists("prologflags", "contain"))
+}
+
+func TestFileThatIncludesItselfIsAnError(t *testing.T) {
+	path := etc(t, "self", "include self") + "/self"
+	_, err := Load(path)
+	assert.ErrorContains(t, err, "includes itself")
+	_, err = ReadPlugstack(path)
+	assert.ErrorContains(t, err, "includes itself")
+}
+
+func TestNodeMayShareGPUsUnlessShownNotTo(t *testing.T) {
+	conf := load(t, `GresTypes=gpu,shard,mps
+		NodeName=whole[01-02] Gres=gpu:a100:4
+		NodeName=DEFAULT Gres=gpu:4,Shard:8
+		NodeName=inherits
+		NodeName=overrides Gres=gpu:4
+		NodeName=mps Gres=gpu:1,mps:100`)
+	for node, shares := range map[string]bool{"whole02": false, "inherits": true, "overrides": false, "mps": true, "dynamic": true} {
+		assert.Equal(t, shares, conf.MayShareGPUs(node), node)
+	}
+	assert.False(t, load(t, "GresTypes=gpu").MayShareGPUs("dynamic"))
+}
+
+func TestHostIsFoundByItsNodeHostname(t *testing.T) {
+	conf := load(t, "NodeName=n[1-2] NodeHostname=gpu[8-9]\nNodeName=plain")
+	assert.Equal(t, []string{"n2", "plain", ""}, []string{conf.NodeOf("gpu9.cluster"), conf.NodeOf("plain"), conf.NodeOf("n1")})
+}
+
+func TestGresConfGivesEachNodeItsOwnFiles(t *testing.T) {
+	conf := load(t, "", "gres.conf", `AutoDetect=nvml
+		NodeName=a AutoDetect=off Name=gpu File=/dev/nvidia[0-1]
+		NodeName=a Name=mps File=/dev/nvidia7
+		NodeName=b Name=gpu File=/dev/nvidia5`)
+	files, detects, err := conf.GPUFiles("a")
+	require.NoError(t, err)
+	assert.Equal(t, []string{"/dev/nvidia0", "/dev/nvidia1"}, files)
+	assert.False(t, detects)
+	_, detects, _ = conf.GPUFiles("b")
+	assert.True(t, detects)
+}
+
+func TestPlugstackIsReadAsSlurmReadsIt(t *testing.T) {
+	dir := etc(t, "stack", "# site\r\n\r\ninclude\td/*.conf\nREQUIRED x.so\ninclude d/*.conf\r\n",
+		"d/a.conf", "  optional\ta.so k=v # why\nrequired b.so k=v\r\n", "d/.hidden.conf", "required hidden.so")
+	stack, err := ReadPlugstack(dir + "/stack")
+	require.NoError(t, err)
+	assert.Equal(t, []Plugin{
+		{dir + "/d/a.conf:1", false, "a.so", []string{"k=v"}},
+		{dir + "/d/a.conf:2", true, "b.so", []string{"k=v\r"}},
+	}, stack.Plugins)
+	require.Len(t, stack.Ignored, 2)
+	assert.Contains(t, stack.Ignored[0], `stack:4: Slurm ignores "REQUIRED x.so"`)
+	assert.Contains(t, stack.Ignored[1], "stack:5: the include matches nothing")
+}
+
+func FuzzSlurmConf(f *testing.F) {
+	for _, seed := range []string{"NodeName=a[1-3],b Gres = \"gpu:1\" \\\n x=\\#y # z", "=\"", "a=[[1]],[9-1]", "a=[0-4294967295]"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		for _, logical := range logicalLines(text) {
+			require.NotContains(t, logical, "\n")
+			for key, value := range parseLine(logical) {
+				require.NotContains(t, key, "=")
+				require.LessOrEqual(t, len(expand(value)), maxNames)
+			}
+		}
+	})
+}
