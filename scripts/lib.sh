@@ -118,17 +118,17 @@ build_kit() {
 	"${library[@]}" -o "$build/spy.so" test/standin/spy.c
 	"${library[@]}" -I"$root/opt/include" -o "$build/lua.so" test/standin/lua.c
 	"${cc[@]}" -o "$build/nvidia-smi" test/standin/nvidia-smi.c "$nvml"
-	cp scripts/acceptance scripts/cuda_contexts.py README.md "$build"
+	cp scripts/acceptance scripts/cuda_contexts.py "$build"
 	chmod -R a+rX "$build" # whatever the umask, the cluster's users must read them
 }
 
 # run_isolated PROGRAM [ARGUMENT...] runs a program that starts test clusters.
-run_isolated() { as_root scripts/isolate "$root" "$build" "$@"; }
+# It gets the NAME=VALUE words of $test_env, which sudo would not pass on.
+test_env=()
+run_isolated() { as_root env "${test_env[@]}" scripts/isolate "$root" "$build" "$@"; }
 
-# run_program NAME [ARGUMENT...] builds test/NAME and runs it on Debian 12's Slurm.
+# run_program NAME [ARGUMENT...] builds test/NAME and runs it on the Slurm in $root.
 run_program() {
-	need_go
-	slurm_root bookworm
 	build_kit
 	CGO_ENABLED=0 go build -buildvcs=false -o "$build/$1" "./test/$1"
 	run_isolated "$build/$1" "${@:2}"

@@ -94,11 +94,7 @@ func TestUnfencedTaskGetsTheGPUThatCUDAWillUse(t *testing.T) {
 }
 
 func TestPromiseTasksNeverTouchTheJobsOtherGPUs(t *testing.T) {
-	devices := make([]int, 36)
-	for i := range devices {
-		devices[i] = i
-	}
-	r := rig.Own(t, cluster.Options{Devices: devices})
+	r := rig.Own(t, cluster.Options{Devices: cluster.Numbered(36)})
 	job := r.Hold("alice", "a", "salloc -w n1 -n 33 --gres gpu:36 srun -n1 --overlap --gres gpu:36 hold a")
 	step := "srun --overlap --jobid " + job.Job
 

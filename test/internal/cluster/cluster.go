@@ -99,7 +99,7 @@ func (c *Cluster) writeFiles() {
 	}
 	must(os.Chmod(c.dir+"/home", 0o777))
 	writeFile(c.dir+"/boot.sh", bootScript, 0o644)
-	writeFile(c.dir+"/bin/hold", holdScript, 0o755)
+	c.Command("hold", holdScript)
 	writeFile(c.dir+"/login/driver/gpus", "", 0o644)
 	writeFile(c.dir+"/login/driver/workers", "", 0o666)
 	c.Etc("slurm.conf", c.Options.slurmConf())
@@ -126,6 +126,9 @@ func (h *Host) StartSlurmd() error {
 
 // Etc writes a file in /etc/slurm, which all hosts share.
 func (c *Cluster) Etc(name, text string) { writeFile(c.dir+"/etc/"+name, text, 0o644) }
+
+// Command puts a script on every host's PATH.
+func (c *Cluster) Command(name, script string) { writeFile(c.dir+"/bin/"+name, script, 0o755) }
 
 // Plugstack replaces plugstack.conf. Each command and step reads it anew.
 func (c *Cluster) Plugstack(line string) { c.Etc("plugstack.conf", line+"\n") }

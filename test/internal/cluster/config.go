@@ -21,9 +21,17 @@ type Options struct {
 	Show       []string // folders of this machine that the hosts can read
 }
 
+// Numbered returns the device numbers 0 to count-1.
+func Numbered(count int) (devices []int) {
+	for device := range count {
+		devices = append(devices, device)
+	}
+	return devices
+}
+
 func (o Options) withDefaults() Options {
 	if o.Devices == nil {
-		o.Devices = []int{0, 1, 2, 3}
+		o.Devices = Numbered(4)
 	}
 	o.Gres = cmp.Or(o.Gres, fmt.Sprint("gpu:", len(o.Devices)))
 	o.GresConf = cmp.Or(o.GresConf, fmt.Sprintf("Name=gpu File=/dev/nvidia[0-%d]", len(o.Devices)-1))
@@ -73,7 +81,7 @@ func (o Options) slurmConf() string {
 		}
 	}
 	return strings.Join(append(append(lines, o.Conf...),
-		"NodeName=n[1-2] Port=[7001-7002] CPUs=320 Gres="+o.Gres,
+		"NodeName=n[1-2] Port=[7001-7002] CPUs=320 RealMemory=64000 Gres="+o.Gres,
 		"PartitionName=all Nodes=ALL Default=YES\n"), "\n")
 }
 

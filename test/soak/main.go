@@ -1,0 +1,141 @@
+// Command soak runs many short jobs with mixed modes, overlapping steps and cancels.
+package main
+
+import (
+	_ "embed" // for the probe
+	"errors"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"strings"
+	"sync"
+	"time"
+
+	"gpu_cmode/test/internal/cluster"
+)
+
+//go:embed probe.sh
+var probe string
+
+// Six jobs at a time keep both nodes' GPUs busy, and bound the processes.
+const submitters = 6
+
+func main() {
+	count := flag.Int("jobs", 500, "how many jobs to run")
+	seed := flag.Uint64("seed", 1, "which jobs to run")
+	flag.Parse()
+	time.AfterFunc(5*time.Minute+time.Duration(*count)*2*time.Second, func() { exit(errors.New("out of time")) })
+	exit(soak(*count, *seed))
+}
+
+func exit(err error) {
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "soak:", err)
+		os.Exit(1)
+	}
+	os.Exit(0)
+}
+
+type run struct {
+	*cluster.Cluster
+	mu                 sync.Mutex
+	cancelled, refused int
+	failed             []string
+}
+
+func soak(count int, seed uint64) error {
+	c, err := cluster.Start(cluster.Options{Conf: []string{"PrologFlags=contain", "ProctrackType=proctrack/cgroup"}})
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	c.Command("probe", probe)
+	for _, node := range c.Nodes() {
+		node.Faults("nvmlInit_v2 -1 sleep 50") // so that cancels land in the middle of changes
+	}
+	fmt.Printf("Running %d jobs, seed %d, on Slurm %s with stand-in GPUs\n", count, seed, os.Getenv("TEST_SLURM"))
+
+	r, random := &run{Cluster: c}, rand.New(rand.NewPCG(seed, 0))
+	var running sync.WaitGroup
+	slots := make(chan struct{}, submitters)
+	for number := range count {
+		j := randomJob(random, number)
+		slots <- struct{}{}
+		running.Add(1)
+		go func() {
+			defer running.Done()
+			r.submit(j)
+			<-slots
+		}()
+	}
+	running.Wait()
+	return r.report()
+}
+
+func (r *run) submit(j job) {
+	process := r.Login.Start("alice", j.script)
+	if j.cancel > 0 {
+		time.Sleep(j.cancel)
+		r.Run("scancel -n " + j.name)
+	}
+	result := process.Wait()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case result.Code == 0:
+	case j.cancel > 0:
+		r.cancelled++
+	case j.mayRefuse && strings.Contains(result.Err, "wait for that step"):
+		r.refused++
+	default:
+		r.failed = append(r.failed, j.script+"\n"+result.String())
+	}
+}
+
+func (r *run) report() error {
+	if !cluster.Poll(r.Empty) {
+		return errors.New("jobs did not end:\n" + r.Run("squeue").Out)
+	}
+	checks, err := os.ReadFile(r.Home("checks"))
+	if err != nil {
+		return err
+	}
+	var wrong, unrestored, leftovers []string
+	for line := range strings.Lines(string(checks)) {
+		if !strings.HasPrefix(line, "right") {
+			wrong = append(wrong, strings.TrimSpace(line))
+		}
+	}
+	changes := 0
+	for _, node := range r.Nodes() {
+		changes += node.Calls("nvmlDeviceSetComputeMode")
+		for device, mode := range node.Modes() {
+			if mode != 'E' {
+				unrestored = append(unrestored, cluster.UUID(node.Name, device))
+			}
+		}
+		cluster.Poll(func() bool { return len(node.Leftovers()) == 0 })
+		leftovers = append(leftovers, node.Leftovers()...)
+	}
+	fmt.Printf("%d checks, %d changes of mode; %d jobs cut short by a cancel, %d with a step rightly refused\n",
+		strings.Count(string(checks), "\n"), changes, r.cancelled, r.refused)
+
+	err = nil
+	for _, kind := range []struct {
+		name  string
+		found []string
+	}{
+		{"wrong modes", wrong},
+		{"GPUs not restored", unrestored},
+		{"drained nodes", strings.Fields(r.Run("sinfo -hRN -o %N").Out)},
+		{"leftover files or processes", leftovers},
+		{"jobs that failed otherwise", r.failed},
+	} {
+		fmt.Printf("%s: %d\n", kind.name, len(kind.found))
+		if len(kind.found) > 0 {
+			err = errors.Join(err, errors.New(strings.Join(kind.found[:min(len(kind.found), 5)], "\n")))
+		}
+	}
+	return err
+}
