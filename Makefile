@@ -2,7 +2,6 @@
 
 PREFIX ?= /usr/local
 BUILD ?= build
-GO ?= go
 CFLAGS ?= -O2 -g
 # What runs the target's programs when cross-compiling, such as qemu-aarch64.
 RUN ?=
@@ -14,14 +13,15 @@ SBINDIR ?= $(PREFIX)/sbin
 DATADIR ?= $(PREFIX)/share
 UNITDIR ?= $(PREFIX)/lib/systemd/system
 
-SOURCES = Makefile go.mod go.sum $(filter-out %_test.go,$(wildcard cmode/*.go nvml/*.go internal/*/*.go))
+SOURCES = Makefile go.mod go.sum $(filter-out %_test.go,$(wildcard cmode/*.go nvml/*.go internal/*/*.go)) \
+	$(BUILD)/slurm-version $(BUILD)/version $(BUILD)/weak.h
 
 # Go's cache does not look at system headers, so the Slurm release goes into the flags.
 # go-nvml's header uses what it deprecates.
 GO_BUILD = CGO_ENABLED=1 CC='$(CC)' \
-	CGO_CPPFLAGS="$(CPPFLAGS) -DBUILT_FOR_SLURM=$$(cat $(BUILD)/slurm-version)" \
+	CGO_CPPFLAGS="$(CPPFLAGS) -DBUILT_FOR_SLURM=$$(cat $(BUILD)/slurm-version) -include \"$$(realpath $(BUILD))/weak.h\"" \
 	CGO_CFLAGS='$(CFLAGS) -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -fstack-protector-strong -fstack-clash-protection -Wno-deprecated-declarations' \
-	$(GO) build -trimpath -buildvcs=false
+	go build -trimpath -buildvcs=false
 # go-nvml binds NVML's symbols at their first call, which -z now would not survive.
 LINK = $(LDFLAGS) -fuse-ld=bfd -Wl,-z,relro,-z,noexecstack,-z,lazy
 GO_LINK = -s -w -buildid= -X main.version=$(VERSION)
@@ -39,9 +39,14 @@ $(BUILD)/version: FORCE
 	@mkdir -p $(BUILD)
 	@[ '$(VERSION)' = "$$(cat $@ 2>/dev/null)" ] || echo '$(VERSION)' >$@
 
+# NVML's symbols are weak, or Slurm could not load the plugin for a user who exports LD_BIND_NOW.
+$(BUILD)/weak.h: go.mod Makefile
+	@mkdir -p $(BUILD)
+	@headers=$$(scripts/nvml-headers) && sed -n 's/.*DECLDIR[ char*]*\(nvml[A-Za-z0-9_]*\).*/#pragma weak \1/p' "$$headers/nvml.h" >$@
+
 # The linker runs in another folder, and Go cannot pass it every path that a checkout may
 # have, so its scripts are copied to a plain one.
-$(BUILD)/gpu_cmode.so: $(SOURCES) $(wildcard spank/*) scripts/loadcheck.c $(BUILD)/slurm-version $(BUILD)/version
+$(BUILD)/gpu_cmode.so: $(SOURCES) $(wildcard spank/*) scripts/loadcheck.c
 	@echo "building $@ for Slurm $$(cat $(BUILD)/slurm-version)"
 	@tmp=$$(mktemp -d /tmp/gpu_cmode.XXXXXX) && trap 'rm -r "$$tmp"' EXIT && trap exit INT TERM && \
 	cp spank/plugin.ld spank/plugin.map "$$tmp" && \
@@ -51,7 +56,7 @@ $(BUILD)/gpu_cmode.so: $(SOURCES) $(wildcard spank/*) scripts/loadcheck.c $(BUIL
 	@$(RUN) $(BUILD)/loadcheck $(BUILD)/unchecked.so
 	@rm $(BUILD)/unchecked.h && mv $(BUILD)/unchecked.so $@
 
-$(BUILD)/gpu-cmode: $(SOURCES) $(wildcard cmd/gpu-cmode/*.go) $(BUILD)/slurm-version $(BUILD)/version
+$(BUILD)/gpu-cmode: $(SOURCES) $(wildcard cmd/gpu-cmode/*.go)
 	@echo "building $@"
 	@$(GO_BUILD) -buildmode=pie -o $@ -ldflags "$(GO_LINK) -extldflags '$(LINK)'" ./cmd/gpu-cmode
 	@touch $@
@@ -71,8 +76,12 @@ clean:
 	rm -rf build
 
 .PHONY: deb rpm lint test test-clients test-packages test-portability test-matrix demo soak bench
+deb: PACKAGED = /usr/lib/$(or $(MULTIARCH),$(shell uname -m)-linux-gnu)/slurm-wlm
+rpm: PACKAGED = /usr/lib64/slurm
 deb rpm: all
-	@GO='$(GO)' scripts/package/build $@ '$(BUILD)'
+	@rm -rf $(BUILD)/stage-$@
+	@$(MAKE) -s install DESTDIR=$(BUILD)/stage-$@ PREFIX=/usr PLUGINDIR=$(PACKAGED)
+	@scripts/package/build $@ $(BUILD) $(BUILD)/stage-$@ $(PACKAGED)
 
 lint test test-clients test-packages test-portability test-matrix demo soak bench:
 	@scripts/$@

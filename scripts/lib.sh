@@ -96,20 +96,14 @@ conda_env() {
 go_tool() {
 	[ "$(cat "build/tools/$1.version" 2>/dev/null)" != "$2" ] || return 0
 	say "Building $2 into build/tools"
-	GOBIN=$PWD/build/tools go install "$2"
+	GOBIN=$PWD/build/tools env -u GOARCH CGO_ENABLED=0 go install "$2"
 	echo "$2" >"build/tools/$1.version"
-}
-
-# nvml_headers prints the folder with NVIDIA's nvml.h, which go-nvml ships.
-nvml_headers() {
-	go mod download github.com/NVIDIA/go-nvml
-	echo "$(go list -m -f '{{.Dir}}' github.com/NVIDIA/go-nvml)/pkg/nvml"
 }
 
 # build_kit puts into $build all that a test cluster installs: the product, built for the
 # Slurm in $root, and the stand-ins for NVIDIA's software.
 build_kit() {
-	local cc=(gcc -O2 -Wall -Wextra -Werror -isystem "$(nvml_headers)")
+	local cc=(gcc -O2 -Wall -Wextra -Werror -isystem "$(scripts/nvml-headers)")
 	local library=("${cc[@]}" -shared -fPIC) nvml=$build/libnvidia-ml.so.1
 	make_for_root all
 	"${library[@]}" -Wl,-soname,libnvidia-ml.so.1 -o "$nvml" test/standin/nvml.c
@@ -148,13 +142,14 @@ run_tests() {
 
 without_progress() { sed -u '/^=== \(RUN\|PAUSE\|CONT\|NAME\)/d'; }
 
-# lint_c INCLUDE_FOLDER compiles the plugin's C against one Slurm's headers, with no warning.
-# start.c needs a header that only cgo can write.
+# lint_c INCLUDE_FOLDER [FILE...] compiles the plugin's C, and any other, against one Slurm's
+# headers with no warning. start.c needs a header that only cgo can write.
 lint_c() {
-	local file scratch=build/lint
+	local file scratch=build/lint nvml
+	nvml=$(scripts/nvml-headers)
 	mkdir -p $scratch
 	go tool cgo -objdir $scratch spank/main.go
-	for file in spank/*.c scripts/*.c; do
-		gcc -O2 -Wall -Wextra -Werror -D_FORTIFY_SOURCE=2 -I"$1" -isystem $scratch -c -o /dev/null "$file"
+	for file in spank/*.c scripts/*.c "${@:2}"; do
+		gcc -O2 -Wall -Wextra -Werror -D_FORTIFY_SOURCE=2 -I"$1" -isystem $scratch -isystem "$nvml" -c -o /dev/null "$file"
 	done
 }

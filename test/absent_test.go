@@ -86,6 +86,12 @@ func TestSubmittersLimitsAndGoVariablesDoNoHarm(t *testing.T) {
 	}
 }
 
+func TestPromisePluginLoadsUnderLDBindNow(t *testing.T) {
+	r := rig.Usual(t)
+	// Slurm 22.05 itself gets no further than this. Later releases go on to submit.
+	assert.Contains(t, r.OK("LD_BIND_NOW=1 sbatch --help"), "--gpu_cmode")
+}
+
 func TestNodeJudgesWhenTheSubmitHostCannotStartTheWorker(t *testing.T) {
 	r := rig.Usual(t)
 	for _, value := range []string{"bad", ""} {
