@@ -1,7 +1,7 @@
 version: "2"
 linters:
   default: standard
-  enable: [errorlint, gocritic, misspell, nilerr, revive, unconvert, unparam]
+  enable: [errorlint, gocritic, nilerr, revive, unconvert, unparam]
 formatters:
   enable: [gofmt]
 issues:

@@ -16,10 +16,11 @@ UNITDIR ?= $(PREFIX)/lib/systemd/system
 SOURCES = Makefile go.mod go.sum $(filter-out %_test.go,$(wildcard cmode/*.go nvml/*.go internal/*/*.go)) \
 	$(BUILD)/slurm-version $(BUILD)/version $(BUILD)/weak.h
 
-# Go's cache does not look at system headers, so the Slurm release goes into the flags.
+# Go's cache does not look at headers outside a package, so a sum of them goes into the flags.
 # go-nvml's header uses what it deprecates.
 GO_BUILD = CGO_ENABLED=1 CC='$(CC)' \
-	CGO_CPPFLAGS="$(CPPFLAGS) -DBUILT_FOR_SLURM=$$(cat $(BUILD)/slurm-version) -include \"$$(realpath $(BUILD))/weak.h\"" \
+	CGO_CPPFLAGS="$(CPPFLAGS) -DHEADERS=$$(cat $(BUILD)/slurm-version $(BUILD)/weak.h | cksum | tr -d ' ') \
+		-include \"$$(realpath $(BUILD))/weak.h\"" \
 	CGO_CFLAGS='$(CFLAGS) -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -fstack-protector-strong -fstack-clash-protection -Wno-deprecated-declarations' \
 	go build -trimpath -buildvcs=false
 # go-nvml binds NVML's symbols at their first call, which -z now would not survive.

@@ -48,7 +48,7 @@ func (c *claiming) run(grant Grant) (Outcome, error) {
 	if err := c.state.check(); err != nil {
 		return Outcome{}, err
 	}
-	if _, ok := jobOfFolder(c.Folder); !ok || !c.state.alive(c.Folder) {
+	if !isStepFolder(c.Folder) || !c.state.alive(c.Folder) {
 		return Outcome{}, errors.New("the step holds no lock under " + c.state.dir + ": slurmd's log says why")
 	}
 	chosen, err := c.choose(grant)
@@ -116,7 +116,7 @@ func (c *claiming) prepare(device int, chosen selection) (*record, error) {
 	// Our own claim now keeps the record in sight, so the dead ones can go.
 	r.Claims = live
 	if !slices.ContainsFunc(live, func(other claim) bool { return other.Folder == c.Folder }) {
-		r.Claims = append(live, c.claim)
+		r.Claims = append(r.Claims, c.claim)
 	}
 	return r, nil
 }

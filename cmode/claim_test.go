@@ -54,7 +54,7 @@ func TestOnlyAConfirmedModeSkipsTheDriver(t *testing.T) {
 	h := newHost(t, "", 0)
 	s, sibling := h.begin(1, 0), h.begin(1, 1)
 	defer s.die()
-	h.failOn("SetMode", 0, lost)
+	h.failOn("SetMode", lost)
 	require.ErrorIs(t, s.claim(cmode.Shared, 0), errDriver)
 	require.ErrorIs(t, s.claim(cmode.Shared, 0), errDriver, "a claim alone proves nothing")
 
@@ -79,7 +79,7 @@ func TestModeThatADeadStepConfirmedIsCheckedAgain(t *testing.T) {
 
 func TestChangeThatDoesNotStickFailsTheTask(t *testing.T) {
 	h := newHost(t, "", 0)
-	h.failOn("Mode", 0, func() error { h.driver.Poke(0, cmode.Exclusive); return nil })
+	h.failOn("Mode", func() error { h.driver.Poke(0, cmode.Exclusive); return nil })
 	s := h.begin(1, 0)
 	defer s.die()
 	assert.ErrorContains(t, s.claim(cmode.Shared, 0), "the driver accepted the change, but the mode is exclusive")
@@ -97,7 +97,7 @@ func TestHungGPUHoldsUpNoOther(t *testing.T) {
 	h := newHost(t, "timeout=1", 0, 1)
 	s := h.begin(1, 0)
 	require.NoError(t, s.claim(cmode.Shared, 0, 1))
-	h.failOn("SetMode", 0, func() error { time.Sleep(time.Hour); return nil })
+	h.failOn("SetMode", func() error { time.Sleep(time.Hour); return nil })
 	assert.EqualError(t, errors.Join(s.end()...), "cannot restore /dev/nvidia0 to exclusive: the driver did not answer within 1s")
 	assert.Equal(t, "SE", h.modes())
 
@@ -112,7 +112,7 @@ func TestFailedRestoreDrainsOnlyIfTheSiteAsks(t *testing.T) {
 		h := newHost(t, args, 0)
 		s := h.begin(1, 0)
 		require.NoError(t, s.claim(cmode.Prohibited, 0))
-		h.failOn("SetMode", 0, lost)
+		h.failOn("SetMode", lost)
 		require.Len(t, s.end(), 1)
 		failures, drain := h.epilog(1)
 		assert.Len(t, failures, 1)
@@ -132,7 +132,7 @@ func TestStepThatDiesDuringAChangeIsNotForgotten(t *testing.T) {
 	script, inner := h.begin(1, cmode.BatchStep), h.begin(1, 0)
 	require.NoError(t, script.claim(cmode.Shared, 0))
 	require.NoError(t, inner.claim(cmode.Prohibited, 0))
-	h.failOn("SetMode", 0, func() error {
+	h.failOn("SetMode", func() error {
 		h.driver.Fault = nil
 		script.die()
 		h.epilog(1) // finds the GPU's lock taken

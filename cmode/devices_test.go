@@ -56,7 +56,7 @@ func TestWhichGPUsAreTheTasks(t *testing.T) {
 func TestAnotherGPUsTroubleMattersOnlyToThoseWhoWantIt(t *testing.T) {
 	for _, trouble := range []error{cmode.ErrFenced, errors.New("GPU is lost")} {
 		h := newHost(t, "", 0, 1)
-		h.failOn("Describe", 0, func() error { return trouble })
+		h.failOn("Describe", func() error { return trouble })
 		s := h.begin(1, 0)
 		assert.NoError(t, s.claim(cmode.Shared, 1))
 		assert.ErrorContains(t, s.claim(cmode.Shared, 0), "cannot set /dev/nvidia0 to shared")

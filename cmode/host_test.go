@@ -94,10 +94,10 @@ func (h *host) leftovers() []string {
 	})
 }
 
-// failOn makes one method of the driver fail for one GPU.
-func (h *host) failOn(method string, device int, fault func() error) {
+// failOn makes one method of the driver fail for /dev/nvidia0.
+func (h *host) failOn(method string, fault func() error) {
 	h.driver.Fault = func(m string, d int) error {
-		if m == method && d == device {
+		if m == method && d == 0 {
 			return fault()
 		}
 		return nil

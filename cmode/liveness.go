@@ -25,11 +25,11 @@ func (n *Node) Begin(step Step) (folder string, err error) {
 	return fmt.Sprintf("%d.%s.%x", step.Job, step.Name(), time.Now().UnixNano()), n.state.create()
 }
 
-// jobOfFolder returns the job in a name from Begin, or false for any other text.
-func jobOfFolder(name string) (uint32, bool) {
+// isStepFolder reports whether a name could be from Begin, and so is safe in a path.
+func isStepFolder(name string) bool {
 	digits, rest, _ := strings.Cut(name, ".")
-	job, err := strconv.ParseUint(digits, 10, 32)
-	return uint32(job), err == nil && rest != "" && !strings.ContainsAny(rest, "/\x00")
+	_, err := strconv.ParseUint(digits, 10, 32)
+	return err == nil && rest != "" && !strings.ContainsAny(rest, "/\x00")
 }
 
 // alive reports whether a step still runs. In doubt it does: its GPU is then left alone.
@@ -63,7 +63,7 @@ func (s state) sweep() {
 	entries, _ := os.ReadDir(s.stepsDir())
 	ended := map[string]bool{}
 	for _, entry := range entries {
-		if _, ok := jobOfFolder(entry.Name()); ok && !s.alive(entry.Name()) {
+		if isStepFolder(entry.Name()) && !s.alive(entry.Name()) {
 			ended[entry.Name()] = true
 		}
 	}

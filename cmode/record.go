@@ -65,8 +65,7 @@ func parseRecord(data []byte) (*record, error) {
 	}
 	ok := r.UUID != "" && r.Restore.valid() && (r.Confirmed == "" || r.Confirmed.valid())
 	for _, c := range r.Claims {
-		_, isFolder := jobOfFolder(c.Folder)
-		ok = ok && c.Mode.valid() && isFolder
+		ok = ok && c.Mode.valid() && isStepFolder(c.Folder)
 	}
 	if !ok {
 		return nil, errDamaged

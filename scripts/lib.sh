@@ -145,7 +145,7 @@ without_progress() { sed -u '/^=== \(RUN\|PAUSE\|CONT\|NAME\)/d'; }
 # lint_c INCLUDE_FOLDER [FILE...] compiles the plugin's C, and any other, against one Slurm's
 # headers with no warning. start.c needs a header that only cgo can write.
 lint_c() {
-	local file scratch=build/lint nvml
+	local file scratch=build/.lint nvml
 	nvml=$(scripts/nvml-headers)
 	mkdir -p $scratch
 	go tool cgo -objdir $scratch spank/main.go

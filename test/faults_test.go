@@ -46,7 +46,7 @@ func (r faultRig) allFail(message string) {
 }
 
 func TestPromiseBrokenDriverLibraryFailsOnlyTheJobThatAsked(t *testing.T) {
-	underBothKeywords(t, func(t *testing.T, r faultRig) {
+	underBothKeywords(t, func(_ *testing.T, r faultRig) {
 		defer r.Admin(r.N1, "cp /kit/libnvidia-ml.so.1 /usr/lib")
 		r.Admin(r.N1, "rm /usr/lib/libnvidia-ml.so.1")
 		r.allFail("n1: cannot set /dev/nvidia0 to shared: no NVIDIA driver: " +
