@@ -14,10 +14,13 @@ const (
 	driverStart = 100 // milliseconds
 	plugin      = "required gpu_cmode.so"
 	request     = " --gpu_cmode=shared"
+	// The kernel moves a process between cgroups sooner if another has just moved. A pause
+	// keeps the short cases from gaining by the run before.
+	pause = "sleep 0.1"
 )
 
 func main() {
-	rounds := flag.Int("rounds", 15, "how often to go through all cases")
+	rounds := flag.Int("rounds", 25, "how often to go through all cases")
 	flag.Parse()
 	if err := run(max(*rounds, 1)); err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
@@ -50,8 +53,8 @@ func run(rounds int) (err error) {
 		return err
 	}
 	b.with.N1.Faults(fmt.Sprint("nvmlInit_v2 -1 sleep ", driverStart))
-	fmt.Printf("Slurm %s; the driver is a stand-in that takes %d ms to start; %d runs of each case, interleaved\n",
-		os.Getenv("TEST_SLURM"), driverStart, rounds*runsPerRound)
+	fmt.Printf("Slurm %s; the driver is a stand-in that takes %d ms to start; %d interleaved rounds\n",
+		os.Getenv("TEST_SLURM"), driverStart, rounds)
 	if err := b.compare(rounds); err != nil {
 		return err
 	}
@@ -60,7 +63,7 @@ func run(rounds int) (err error) {
 }
 
 func (b *bench) add(name, plugstack, command string) *timing {
-	t := &timing{name: name, cluster: b.with, plugstack: plugstack, command: command, prepare: "true"}
+	t := &timing{name: name, cluster: b.with, plugstack: plugstack, command: command, prepare: pause, runs: 2}
 	b.timings = append(b.timings, t)
 	return t
 }
@@ -83,6 +86,7 @@ func (b *bench) jobEnd(name string, c *cluster.Cluster, plugstack string) *timin
 func (b *bench) compare(rounds int) error {
 	bare1, asked1 := b.step("-n1 --gres gpu:4")
 	idle := b.add("srun -n1 --gres gpu:4, no request", plugin, b.srun("-n1 --gres gpu:4")+" true")
+	bare1.runs, asked1.runs, idle.runs = 8, 8, 8 // their differences are small beside their spread
 	bare32, asked32 := b.step("-n32 --gres gpu:4")
 	bare320, asked320 := b.step("-n320 --gres gpu:4")
 	bareWide, askedWide := b.step("-n32 --gres gpu:16")
@@ -96,7 +100,7 @@ func (b *bench) compare(rounds int) error {
 		return err
 	}
 
-	fmt.Printf("\n%-52s %7s   %s\n", "milliseconds", "median", "quartiles")
+	fmt.Printf("\n%-52s %7s %5s   %s\n", "milliseconds", "median", "runs", "quartiles")
 	for _, t := range b.timings {
 		fmt.Println(t)
 	}

@@ -8,8 +8,6 @@ import (
 	"gpu_cmode/test/internal/cluster"
 )
 
-const runsPerRound = 3
-
 // timing is one command, and how long it took in each run, in milliseconds.
 type timing struct {
 	name      string
@@ -17,14 +15,15 @@ type timing struct {
 	plugstack string
 	command   string
 	prepare   string // runs before each run, untimed
+	runs      int    // in each round
 	times     []float64
 }
 
 // round has hyperfine run the command a few times on the submit host.
 func (t *timing) round() error {
 	t.cluster.Plugstack(t.plugstack)
-	result := t.cluster.Run(fmt.Sprintf("hyperfine --shell=none --style=none --warmup=1 --runs=%d --export-json=times --prepare='%s' '%s' && cat times",
-		runsPerRound, t.prepare, t.command))
+	result := t.cluster.Run(fmt.Sprintf("hyperfine --shell=none --style=none --runs=%d --export-json=times --prepare='%s' '%s' && cat times",
+		t.runs, t.prepare, t.command))
 	var report struct{ Results []struct{ Times []float64 } }
 	if result.Code != 0 || json.Unmarshal([]byte(result.Out), &report) != nil || len(report.Results) != 1 {
 		return fmt.Errorf("%s: %s\n%s", t.command, result, t.cluster.Logs())
@@ -54,5 +53,5 @@ func (t *timing) quartile(n int) float64 {
 func (t *timing) median() float64 { return t.quartile(2) }
 
 func (t *timing) String() string {
-	return fmt.Sprintf("%-52s %7.1f   %.1f to %.1f", t.name, t.median(), t.quartile(1), t.quartile(3))
+	return fmt.Sprintf("%-52s %7.1f %5d   %.1f to %.1f", t.name, t.median(), len(t.times), t.quartile(1), t.quartile(3))
 }
