@@ -14,7 +14,7 @@ import (
 // from one job to the next.
 const selfPortrait = `#!/bin/bash
 ulimit -a; umask; ls /proc/self/fd
-grep -E '^Sig(Blk|Ign|Cgt)' /proc/$$/status
+grep -E '^Sig(Blk|Ign)' /proc/self/status # not the shell's, which blocks signals as it forks
 env | grep -vE '^SLURM_.*(JOB_?ID|PORT|PID|_TIME|SLUID)' | sort
 `
 

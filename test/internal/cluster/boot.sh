@@ -34,7 +34,6 @@ mount -t proc proc proc
 mount -t sysfs -o ro sys sys
 mount -t tmpfs -o mode=755 run run
 mkdir run/munge
-mount --bind "$shared/munge" run/munge
 mount -t tmpfs -o mode=755 dev dev
 mkdir -m 1777 dev/shm dev/pts
 mount -t devpts -o newinstance,ptmxmode=666 pts dev/pts
@@ -75,7 +74,7 @@ hostname "$name"
 printf '127.0.0.1 localhost login n1 n2\n' >/etc/hosts
 : >/etc/resolv.conf
 for user in alice:5001 bob:5002; do
-	echo "${user%:*}:x:${user#*:}:${user#*:}::/cluster/home:/bin/bash" >>/etc/passwd
+	echo "${user%:*}:*:${user#*:}:${user#*:}::/cluster/home:/bin/bash" >>/etc/passwd
 	echo "${user%:*}:x:${user#*:}:" >>/etc/group
 done
 mkdir -p /var/spool/slurmd
@@ -91,6 +90,10 @@ else
 fi
 cp /kit/gpu_cmode.so /usr/lib/*/slurm-wlm/
 cp /kit/gpu-cmode /usr/sbin/
+
+# A munged for each host: a shared one would take a step's second node for a replay.
+[ -e /cluster/munge.key ] || mungekey -k /cluster/munge.key
+munged --force --key-file /cluster/munge.key --log-file /run/munge/log
 
 echo ready
 while read -r command; do

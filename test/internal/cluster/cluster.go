@@ -70,8 +70,7 @@ func (c *Cluster) start() (err error) {
 	if c.Login, err = c.boot("login"); err != nil {
 		return err
 	}
-	if err := c.Login.must(`mungekey -k /run/munge/key &&
-		munged --force --key-file /run/munge/key --log-file /run/munge/log && slurmctld -c`); err != nil {
+	if err := c.Login.must("slurmctld -c"); err != nil {
 		return err
 	}
 	if !Poll(func() bool { return strings.Contains(c.Login.Log(), "Running as primary") }) {
@@ -94,7 +93,7 @@ func (c *Cluster) start() (err error) {
 
 func (c *Cluster) writeFiles() {
 	must(os.Chmod(c.dir, 0o755))
-	for _, dir := range []string{"bin", "etc", "munge", "home", "login/driver", "n1/driver", "n2/driver"} {
+	for _, dir := range []string{"bin", "etc", "home", "login/driver", "n1/driver", "n2/driver"} {
 		must(os.MkdirAll(c.dir+"/"+dir, 0o755))
 	}
 	must(os.Chmod(c.dir+"/home", 0o777))
