@@ -31,6 +31,17 @@ func TestInnermostLiveClaimDecides(t *testing.T) {
 	assert.Empty(t, h.leftovers())
 }
 
+func TestGPUGetsTheSiteDefaultAndNotTheModeItHad(t *testing.T) {
+	for args, restored := range map[string]string{"": "E", "default=shared": "S", "default=previous": "P"} {
+		h := newHost(t, args, 0)
+		h.driver.Poke(0, cmode.Prohibited)
+		s := h.begin(1, 0)
+		require.NoError(t, s.claim(cmode.Shared, 0))
+		require.Empty(t, s.end())
+		assert.Equal(t, restored, h.modes(), args)
+	}
+}
+
 func TestRefusedStepChangesNoneOfItsGPUs(t *testing.T) {
 	h := newHost(t, "", 0, 1)
 	first, second := h.begin(1, 0), h.begin(1, 1)
@@ -117,6 +128,7 @@ func TestFailedRestoreDrainsOnlyIfTheSiteAsks(t *testing.T) {
 		failures, drain := h.epilog(1)
 		assert.Len(t, failures, 1)
 		assert.Equal(t, drains, drain)
+		assert.DirExists(t, h.path("steps/"+s.Folder), "without it, no later epilog starts a worker")
 
 		h.driver.Fault = nil
 		failures, drain = h.epilog(2)

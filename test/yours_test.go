@@ -94,13 +94,18 @@ func TestUnfencedTaskGetsTheGPUThatCUDAWillUse(t *testing.T) {
 }
 
 func TestPromiseTasksNeverTouchTheJobsOtherGPUs(t *testing.T) {
-	r := rig.Own(t, cluster.Options{Devices: cluster.Numbered(36)})
-	job := r.Hold("alice", "a", "salloc -w n1 -n 33 --gres gpu:36 srun -n1 --overlap --gres gpu:36 hold a")
+	tasks := 32
+	if cluster.CgroupV2() && cluster.Slurm() <= 2302 {
+		tasks = 4 // before 23.02.4, Slurm cannot load the fence for so many GPUs
+	}
+	gpus := tasks + 4
+	r := rig.Own(t, cluster.Options{Devices: cluster.Numbered(gpus)})
+	job := r.Hold("alice", "a", fmt.Sprintf("salloc -w n1 -n 33 --gres gpu:%d srun -n1 --overlap --gres gpu:%[1]d hold a", gpus))
 	step := "srun --overlap --jobid " + job.Job
 
-	seen := strings.Split(r.OK(step+" -n 32 --gpus-per-task=1 --gpu_cmode=shared $U"), "\n")
+	seen := strings.Split(r.OK(step+fmt.Sprint(" -n ", tasks)+" --gpus-per-task=1 --gpu_cmode=shared $U"), "\n")
 	var want, uuids []string
-	for device := range 32 {
+	for device := range tasks {
 		uuids = append(uuids, cluster.UUID("n1", device))
 		want = append(want, uuids[device]+", "+shared)
 	}
