@@ -1,7 +1,6 @@
 package cmode_test
 
 import (
-	"errors"
 	"slices"
 	"strings"
 	"testing"
@@ -54,7 +53,7 @@ func TestWhichGPUsAreTheTasks(t *testing.T) {
 }
 
 func TestAnotherGPUsTroubleMattersOnlyToThoseWhoWantIt(t *testing.T) {
-	for _, trouble := range []error{cmode.ErrFenced, errors.New("GPU is lost")} {
+	for _, trouble := range []error{cmode.ErrFenced, errDriver} {
 		h := newHost(t, "", 0, 1)
 		h.failOn("Describe", func() error { return trouble })
 		s := h.begin(1, 0)

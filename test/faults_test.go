@@ -94,7 +94,7 @@ func failRestore(t *testing.T, r *rig.Rig, fault string) string {
 	result := job.Finish()
 	require.Zero(t, result.Code)
 	require.Contains(t, result.Err, "gpu_cmode: n1: cannot restore /dev/nvidia0 to exclusive: ")
-	r.Until("its epilog is over", func() bool { return r.Run("squeue -hj "+job.Job).Out == "" })
+	r.Ended(job.Job)
 	require.Equal(t, "PEEE", r.N1.Modes())
 	return job.Job
 }

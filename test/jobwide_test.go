@@ -30,7 +30,7 @@ func TestPromiseJobWideModeHoldsOnEveryNode(t *testing.T) {
 			step.Finish()
 			assert.Equal(t, "ESSE", r.N2.Modes())
 			job.Finish()
-			r.Until("the job has ended", func() bool { return r.Run("squeue -hj "+job.Job).Out == "" })
+			r.Ended(job.Job)
 			assert.Equal(t, "EEEE EEEE", r.N1.Modes()+" "+r.N2.Modes())
 		}
 		other.Finish()

@@ -100,20 +100,13 @@ func TestClaimSurvivesARestartOfSlurmd(t *testing.T) {
 	assert.Equal(t, "EEEE", r.N1.Modes())
 }
 
-// killStep kills the slurmstepd of a task that began with "echo $PPID >stepd", and ends its job.
-func killStep(r *rig.Rig, job string) {
-	r.Admin(r.N1, "kill -9 "+r.Read("stepd"))
-	r.OK("scancel " + job)
-}
-
-const holdInKillableStep = "sbatch -w n1 --gres gpu:2 --gpu_cmode=prohibited --no-requeue --wrap 'echo $PPID >stepd; exec hold a'"
-
 func TestPromiseEpilogMendsAfterSlurmstepdIsKilled(t *testing.T) {
 	forEachProctrack(t, func(t *testing.T, r *rig.Rig) {
-		r.OK(holdInKillableStep)
+		r.OK("sbatch -w n1 --gres gpu:2 --gpu_cmode=prohibited --no-requeue --wrap 'echo $PPID >stepd; exec hold a'")
 		job := r.Reached("a")
 		require.Equal(t, "PPEE", r.N1.Modes())
-		killStep(r, job)
+		r.Admin(r.N1, "kill -9 "+r.Read("stepd"))
+		r.OK("scancel " + job)
 		r.AllEnded()
 		assert.Equal(t, "EEEE", r.N1.Modes())
 		assert.Contains(t, r.N1.Log(), "gpu_cmode: end of job "+job+" step batch (alice): GPU-n1-1 (/dev/nvidia1): prohibited -> exclusive")

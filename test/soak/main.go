@@ -115,13 +115,11 @@ func (r *run) report() error {
 				unrestored = append(unrestored, cluster.UUID(node.Name, device))
 			}
 		}
-		cluster.Poll(func() bool { return len(node.Leftovers()) == 0 })
 		leftovers = append(leftovers, node.Leftovers()...)
 	}
 	fmt.Printf("%d checks, %d changes of mode; %d jobs cut short by a cancel, %d with a step rightly refused\n",
 		strings.Count(string(checks), "\n"), changes, r.cancelled, r.refused)
 
-	err = nil
 	for _, kind := range []struct {
 		name  string
 		found []string

@@ -153,8 +153,13 @@ func (h *Host) Workers() []string {
 	return pids
 }
 
-// Leftovers lists the plugin's files and processes that should not outlast the jobs.
+// Leftovers waits for the plugin's files and processes to go with the jobs, and lists those that stay.
 func (h *Host) Leftovers() []string {
+	Poll(func() bool { return len(h.traces()) == 0 })
+	return h.traces()
+}
+
+func (h *Host) traces() []string {
 	var found []string
 	for _, pattern := range []string{"/run/gpu_cmode/*", "/run/gpu_cmode/steps/*"} {
 		paths, _ := filepath.Glob(h.Path(pattern))

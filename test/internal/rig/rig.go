@@ -93,11 +93,14 @@ func lend(t *testing.T, c *cluster.Cluster, reuse bool) *Rig {
 
 // checkNothingIsLeft is part of every test: no job, no drained node, no changed GPU, no file.
 func (r *Rig) checkNothingIsLeft() {
-	assert.True(r.t, cluster.Poll(r.Empty), "jobs are left: %s", r.Login.Root("squeue").Out)
-	assert.True(r.t, cluster.Poll(r.Idle), "nodes are not idle: %s", r.Login.Root("sinfo -R").Out)
+	if !cluster.Poll(r.Empty) {
+		r.t.Errorf("jobs are left: %s", r.Login.Root("squeue").Out)
+	}
+	if !cluster.Poll(r.Idle) {
+		r.t.Errorf("nodes are not idle: %s", r.Login.Root("sinfo -R").Out)
+	}
 	for _, node := range r.Nodes() {
 		assert.Equal(r.t, strings.Repeat("E", len(r.Options.Devices)), node.Modes(), "modes left on "+node.Name)
-		cluster.Poll(func() bool { return len(node.Leftovers()) == 0 })
 		assert.Empty(r.t, node.Leftovers())
 	}
 }
@@ -112,6 +115,12 @@ func (r *Rig) Until(what string, done func() bool) {
 func (r *Rig) AllEnded() {
 	r.t.Helper()
 	r.Until("all jobs have ended", r.Empty)
+}
+
+// Ended waits until one job is over, epilog included.
+func (r *Rig) Ended(job string) {
+	r.t.Helper()
+	r.Until("job "+job+" has ended", func() bool { return r.Login.Root("squeue -hj "+job).Out == "" })
 }
 
 // Settled waits until no job is in its epilog, so that the next one need not queue.
@@ -189,7 +198,7 @@ func (r *Rig) Batch(command, script string) string {
 	r.t.Helper()
 	r.Write("job.sh", "#!/bin/bash\n"+script+"\n")
 	id := r.OK(command + " --parsable -o out.%j job.sh")
-	r.Until("job "+id+" has ended", func() bool { return r.Login.Root("squeue -hj "+id).Out == "" })
+	r.Ended(id)
 	return r.Read("out." + id)
 }
 
