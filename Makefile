@@ -25,7 +25,7 @@ GO_BUILD = CGO_ENABLED=1 CC='$(CC)' \
 	go build -trimpath -buildvcs=false
 # go-nvml binds NVML's symbols at their first call, which -z now would not survive.
 LINK = $(LDFLAGS) -fuse-ld=bfd -Wl,-z,relro,-z,noexecstack,-z,lazy
-GO_LINK = -s -w -buildid= -X main.version=$(VERSION)
+GO_LINK = -s -w -buildid= -X main.version=$(VERSION) -X gpu_cmode/internal/slurmconf.release=$$(cat $(BUILD)/slurm-version)
 
 .PHONY: all install clean FORCE
 .DELETE_ON_ERROR:
@@ -35,7 +35,7 @@ all: $(BUILD)/gpu_cmode.so $(BUILD)/gpu-cmode
 # These two change only when their contents do, and then everything is built again.
 $(BUILD)/slurm-version: FORCE
 	@mkdir -p $(BUILD)
-	@new=$$(scripts/slurm-version $(CC) $(CPPFLAGS)) && { [ "$$new" = "$$(cat $@ 2>/dev/null)" ] || echo "$$new" >$@; }
+	@new=$$(scripts/build/slurm-version $(CC) $(CPPFLAGS)) && { [ "$$new" = "$$(cat $@ 2>/dev/null)" ] || echo "$$new" >$@; }
 $(BUILD)/version: FORCE
 	@mkdir -p $(BUILD)
 	@[ '$(VERSION)' = "$$(cat $@ 2>/dev/null)" ] || echo '$(VERSION)' >$@
@@ -43,17 +43,17 @@ $(BUILD)/version: FORCE
 # NVML's symbols are weak, or Slurm could not load the plugin for a user who exports LD_BIND_NOW.
 $(BUILD)/weak.h: go.mod Makefile
 	@mkdir -p $(BUILD)
-	@headers=$$(scripts/nvml-headers) && sed -n 's/.*DECLDIR[ char*]*\(nvml[A-Za-z0-9_]*\).*/#pragma weak \1/p' "$$headers/nvml.h" >$@
+	@headers=$$(scripts/build/nvml-headers) && sed -n 's/.*DECLDIR[ char*]*\(nvml[A-Za-z0-9_]*\).*/#pragma weak \1/p' "$$headers/nvml.h" >$@
 
 # The linker runs in another folder, and Go cannot pass it every path that a checkout may
 # have, so its scripts are copied to a plain one.
-$(BUILD)/gpu_cmode.so: $(SOURCES) $(wildcard spank/*) scripts/loadcheck.c
+$(BUILD)/gpu_cmode.so: $(SOURCES) $(wildcard spank/*) scripts/build/loadcheck.c
 	@echo "building $@ for Slurm $$(cat $(BUILD)/slurm-version)"
 	@tmp=$$(mktemp -d /tmp/gpu_cmode.XXXXXX) && trap 'rm -r "$$tmp"' EXIT && trap exit INT TERM && \
 	cp spank/plugin.ld spank/plugin.map "$$tmp" && \
 	$(GO_BUILD) -buildmode=c-shared -tags worker -o $(BUILD)/unchecked.so -ldflags "$(GO_LINK) -extldflags \
 		'$(LINK) -Wl,-T,$$tmp/plugin.ld,--version-script,$$tmp/plugin.map $$($(CC) -print-file-name=Scrt1.o)'" ./spank
-	@$(CC) $(CFLAGS) $(LDFLAGS) -o $(BUILD)/loadcheck scripts/loadcheck.c -ldl
+	@$(CC) $(CFLAGS) $(LDFLAGS) -o $(BUILD)/loadcheck scripts/build/loadcheck.c -ldl
 	@$(RUN) $(BUILD)/loadcheck $(BUILD)/unchecked.so
 	@rm $(BUILD)/unchecked.h && mv $(BUILD)/unchecked.so $@
 
@@ -85,4 +85,4 @@ deb rpm: all
 	@scripts/package/build $@ $(BUILD) $(BUILD)/stage-$@ $(PACKAGED)
 
 lint test test-clients test-packages test-portability test-matrix demo soak bench:
-	@scripts/$@
+	@scripts/testing/$@

@@ -1,4 +1,4 @@
-// Package clients runs the recipes of docs/users.md. scripts/test-clients installs the clients.
+// Package clients runs the recipes of docs/users.md. scripts/testing/test-clients installs the clients.
 package clients
 
 import (

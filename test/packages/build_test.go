@@ -43,7 +43,7 @@ func TestBothProgramsAreHardenedButBindLazily(t *testing.T) {
 	assert.Equal(t, "2", shell(t, `nm -Du "$TEST_KIT/gpu_cmode.so" | grep -cE '__stack_chk_fail|__snprintf_chk'`))
 }
 
-// scripts/test-packages has run "make install DESTDIR=$TEST_KIT/installed PREFIX=/opt/site".
+// scripts/testing/test-packages has run "make install DESTDIR=$TEST_KIT/installed PREFIX=/opt/site".
 func TestMakeInstallHonoursDestdirAndPrefix(t *testing.T) {
 	plugin := "/opt/site/lib/" + shell(t, "gcc -print-multiarch") + "/slurm-wlm/gpu_cmode.so"
 	root := os.Getenv("TEST_KIT") + "/installed"
@@ -57,7 +57,7 @@ func TestMissingHeaderNamesThePackageToInstall(t *testing.T) {
 	assert.Contains(t, shell(t, `! make BUILD="$TMPDIR/build" CPPFLAGS=-nostdinc`), "cannot find slurm/spank.h: install libslurm-dev")
 }
 
-// scripts/test-packages has built awake.so from the same source, without the linker script.
+// scripts/testing/test-packages has built awake.so from the same source, without the linker script.
 func TestBuildRejectsALibraryThatStartsGo(t *testing.T) {
 	assert.Contains(t, shell(t, `cd "$TEST_KIT"; ./loadcheck ./gpu_cmode.so; ! ./loadcheck ./awake.so`), "awake.so starts a thread when loaded")
 }

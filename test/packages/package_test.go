@@ -1,4 +1,4 @@
-// Package packages tests what "make deb rpm install" produces. scripts/test-packages runs it.
+// Package packages tests what "make deb rpm install" produces. scripts/testing/test-packages runs it.
 package packages
 
 import (

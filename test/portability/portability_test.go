@@ -1,4 +1,4 @@
-// Package portability runs the builds that scripts/test-portability makes for other systems.
+// Package portability runs the builds that scripts/testing/test-portability makes for other systems.
 package portability
 
 import (

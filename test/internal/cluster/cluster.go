@@ -1,6 +1,6 @@
 // Package cluster starts a private Slurm cluster: a submit host and two nodes, each in
-// namespaces of its own over a Debian system from scripts/lib.sh. Only the NVIDIA driver
-// is a stand-in. A program that uses it must be started by scripts/isolate.
+// namespaces of its own over a Debian system from scripts/testing/lib.sh. Only the NVIDIA driver
+// is a stand-in. A program that uses it must be started by scripts/testing/isolate.
 package cluster
 
 import (
@@ -20,7 +20,7 @@ type Cluster struct {
 	dir           string // /cluster on each host
 }
 
-// Available returns an error unless scripts/isolate started this process.
+// Available returns an error unless scripts/testing/isolate started this process.
 func Available() error {
 	if os.Getenv("TEST_CGROUPS") == "" {
 		return errors.New("the test cluster needs root and its own namespaces: use the Makefile's targets")
@@ -174,7 +174,7 @@ func (c *Cluster) Logs() string {
 	return text.String()
 }
 
-// Close ends the cluster. scripts/isolate removes its files and cgroups.
+// Close ends the cluster. scripts/testing/isolate removes its files and cgroups.
 func (c *Cluster) Close() {
 	for _, h := range c.hosts() {
 		h.halt()

@@ -103,7 +103,7 @@ go_tool() {
 # build_kit puts into $build all that a test cluster installs: the product, built for the
 # Slurm in $root, and the stand-ins for NVIDIA's software.
 build_kit() {
-	local cc=(gcc -O2 -Wall -Wextra -Werror -isystem "$(scripts/nvml-headers)")
+	local cc=(gcc -O2 -Wall -Wextra -Werror -isystem "$(scripts/build/nvml-headers)")
 	local library=("${cc[@]}" -shared -fPIC) nvml=$build/libnvidia-ml.so.1
 	make_for_root all
 	"${library[@]}" -Wl,-soname,libnvidia-ml.so.1 -o "$nvml" test/standin/nvml.c
@@ -119,7 +119,7 @@ build_kit() {
 # run_isolated PROGRAM [ARGUMENT...] runs a program that starts test clusters.
 # It gets the NAME=VALUE words of $test_env, which sudo would not pass on.
 test_env=()
-run_isolated() { as_root env "${test_env[@]}" scripts/isolate "$root" "$build" "$@"; }
+run_isolated() { as_root env "${test_env[@]}" scripts/testing/isolate "$root" "$build" "$@"; }
 
 # run_program NAME [ARGUMENT...] builds test/NAME and runs it on the Slurm in $root.
 run_program() {
@@ -146,10 +146,10 @@ without_progress() { sed -u '/^=== \(RUN\|PAUSE\|CONT\|NAME\)/d'; }
 # headers with no warning. start.c needs a header that only cgo can write.
 lint_c() {
 	local file scratch=build/.lint nvml
-	nvml=$(scripts/nvml-headers)
+	nvml=$(scripts/build/nvml-headers)
 	mkdir -p $scratch
 	go tool cgo -objdir $scratch spank/main.go
-	for file in spank/*.c scripts/*.c "${@:2}"; do
+	for file in spank/*.c scripts/build/*.c "${@:2}"; do
 		gcc -O2 -Wall -Wextra -Werror -D_FORTIFY_SOURCE=2 -I"$1" -isystem $scratch -isystem "$nvml" -c -o /dev/null "$file"
 	done
 }
