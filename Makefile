@@ -76,7 +76,7 @@ install: all
 clean:
 	rm -rf build
 
-.PHONY: deb rpm lint test test-clients test-packages test-portability test-matrix demo soak bench
+.PHONY: deb rpm check lint test test-clients test-packages test-portability test-matrix demo soak bench
 deb: PACKAGED = /usr/lib/$(or $(MULTIARCH),$(shell uname -m)-linux-gnu)/slurm-wlm
 rpm: PACKAGED = /usr/lib64/slurm
 deb rpm: all
@@ -84,5 +84,5 @@ deb rpm: all
 	@$(MAKE) -s install DESTDIR=$(BUILD)/stage-$@ PREFIX=/usr PLUGINDIR=$(PACKAGED)
 	@scripts/package/build $@ $(BUILD) $(BUILD)/stage-$@ $(PACKAGED)
 
-lint test test-clients test-packages test-portability test-matrix demo soak bench:
+check lint test test-clients test-packages test-portability test-matrix demo soak bench:
 	@scripts/testing/$@
