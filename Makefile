@@ -10,6 +10,7 @@ VERSION ?= 0.1.0$(shell TZ=UTC git log -1 --format=+%cd.%h --date=format-local:%
 MULTIARCH = $(shell $(CC) -print-multiarch)
 PLUGINDIR ?= $(PREFIX)/$(if $(MULTIARCH),lib/$(MULTIARCH)/slurm-wlm,lib64/slurm)
 SBINDIR ?= $(PREFIX)/sbin
+LIBEXECDIR ?= $(PREFIX)/libexec
 DATADIR ?= $(PREFIX)/share
 UNITDIR ?= $(PREFIX)/lib/systemd/system
 
@@ -70,13 +71,15 @@ install: all
 	install -Dm 644 -t "$(DESTDIR)$(DATADIR)/man/man8" docs/gpu_cmode.8 docs/gpu-cmode.8
 	sed 's|^required gpu_cmode.so|required $(PLUGINDIR)/gpu_cmode.so|' plugstack.conf.example | \
 		install -Dm 644 /dev/stdin "$(DESTDIR)$(DATADIR)/gpu_cmode/gpu_cmode.conf"
-	sed 's|@SBINDIR@|$(SBINDIR)|' scripts/package/gpu-cmode-reset.service | \
+	sed 's|@SBINDIR@|$(SBINDIR)|' scripts/package/gpu-cmode-reset | \
+		install -Dm 755 /dev/stdin "$(DESTDIR)$(LIBEXECDIR)/gpu-cmode-reset"
+	sed 's|@LIBEXECDIR@|$(LIBEXECDIR)|' scripts/package/gpu-cmode-reset.service | \
 		install -Dm 644 /dev/stdin "$(DESTDIR)$(UNITDIR)/gpu-cmode-reset.service"
 
 clean:
 	rm -rf build
 
-.PHONY: deb rpm check lint test test-clients test-packages test-portability test-matrix demo soak bench
+.PHONY: deb rpm check lint test test-boot test-clients test-packages test-portability test-matrix demo soak bench
 deb: PACKAGED = /usr/lib/$(or $(MULTIARCH),$(shell uname -m)-linux-gnu)/slurm-wlm
 rpm: PACKAGED = /usr/lib64/slurm
 deb rpm: all
@@ -84,5 +87,5 @@ deb rpm: all
 	@$(MAKE) -s install DESTDIR=$(BUILD)/stage-$@ PREFIX=/usr PLUGINDIR=$(PACKAGED)
 	@scripts/package/build $@ $(BUILD) $(BUILD)/stage-$@ $(PACKAGED)
 
-check lint test test-clients test-packages test-portability test-matrix demo soak bench:
+check lint test test-boot test-clients test-packages test-portability test-matrix demo soak bench:
 	@scripts/testing/$@

@@ -49,8 +49,10 @@ func TestMakeInstallHonoursDestdirAndPrefix(t *testing.T) {
 	root := os.Getenv("TEST_KIT") + "/installed"
 	assert.FileExists(t, root+plugin)
 	assert.Equal(t, "opt\nsite", shell(t, `cd "$TEST_KIT/installed"; ls -A; ls -A opt`))
-	assert.Equal(t, "required "+plugin+"\nExecStart=/opt/site/sbin/gpu-cmode reset",
-		shell(t, `cd "$TEST_KIT/installed/opt/site"; grep -hE '^(required|ExecStart)' share/gpu_cmode/* lib/systemd/system/*`))
+	assert.Equal(t, "required "+plugin+`
+ExecStart=/opt/site/libexec/gpu-cmode-reset
+until "/opt/site/sbin/gpu-cmode" reset "$@"; do`,
+		shell(t, `cd "$TEST_KIT/installed/opt/site"; grep -hE '^(required|ExecStart|until)' share/gpu_cmode/*.conf lib/systemd/system/* libexec/*`))
 }
 
 func TestMissingHeaderNamesThePackageToInstall(t *testing.T) {

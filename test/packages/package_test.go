@@ -68,6 +68,7 @@ func TestPackagesHoldTheirFilesAtTheUsualPathsAndNeedTheirSlurm(t *testing.T) {
 			"-rw-r--r-- root/root /usr/share/man/man8/gpu_cmode.8.gz",
 			"-rw-r--r-- root/root /usr/share/man/man8/gpu-cmode.8.gz",
 			"-rw-r--r-- root/root /usr/share/gpu_cmode/gpu_cmode.conf",
+			"-rwxr-xr-x root/root /usr/libexec/gpu-cmode-reset",
 			"-rw-r--r-- root/root /usr/lib/systemd/system/gpu-cmode-reset.service",
 		}, strings.Split(shell(t, inKit+c.list+" | grep -vE '^d|/usr/share/doc/'"), "\n"))
 		assert.Contains(t, shell(t, inKit+c.needs), c.want)
