@@ -31,7 +31,7 @@ GO_LINK = -s -w -buildid= -X main.version=$(VERSION) -X gpu_cmode/internal/slurm
 .PHONY: all install clean FORCE
 .DELETE_ON_ERROR:
 
-all: $(BUILD)/gpu_cmode.so $(BUILD)/gpu-cmode
+all: $(BUILD)/gpu_cmode.so $(BUILD)/gpu-cmode $(BUILD)/THIRD_PARTY_LICENSES
 
 # These two change only when their contents do, and then everything is built again.
 $(BUILD)/slurm-version: FORCE
@@ -63,6 +63,12 @@ $(BUILD)/gpu-cmode: $(SOURCES) $(wildcard cmd/gpu-cmode/*.go)
 	@$(GO_BUILD) -buildmode=pie -o $@ -ldflags "$(GO_LINK) -extldflags '$(LINK)'" ./cmd/gpu-cmode
 	@touch $@
 
+$(BUILD)/THIRD_PARTY_LICENSES: $(BUILD)/gpu_cmode.so $(BUILD)/gpu-cmode scripts/build/licenses
+	@scripts/build/licenses $(BUILD)/gpu_cmode.so $(BUILD)/gpu-cmode >$@
+
+# What goes into DATADIR/gpu_cmode unchanged, beside the snippet and the acceptance test.
+DATA = $(BUILD)/THIRD_PARTY_LICENSES $(wildcard scripts/*.py)
+
 # The plugin arrives by a rename, since running steps start it by its name.
 install: all
 	install -Dm 644 $(BUILD)/gpu_cmode.so "$(DESTDIR)$(PLUGINDIR)/.gpu_cmode.so.new"
@@ -71,6 +77,8 @@ install: all
 	install -Dm 644 -t "$(DESTDIR)$(DATADIR)/man/man8" docs/gpu_cmode.8 docs/gpu-cmode.8
 	sed 's|^required gpu_cmode.so|required $(PLUGINDIR)/gpu_cmode.so|' plugstack.conf.example | \
 		install -Dm 644 /dev/stdin "$(DESTDIR)$(DATADIR)/gpu_cmode/gpu_cmode.conf"
+	install -m 755 scripts/acceptance "$(DESTDIR)$(DATADIR)/gpu_cmode"
+	install -m 644 $(DATA) "$(DESTDIR)$(DATADIR)/gpu_cmode"
 	sed 's|@SBINDIR@|$(SBINDIR)|' scripts/package/gpu-cmode-reset | \
 		install -Dm 755 /dev/stdin "$(DESTDIR)$(LIBEXECDIR)/gpu-cmode-reset"
 	sed 's|@LIBEXECDIR@|$(LIBEXECDIR)|' scripts/package/gpu-cmode-reset.service | \

@@ -17,7 +17,7 @@ contents:
   - {expand: true, src: "${STAGE}/usr/libexec/gpu-cmode-reset", dst: /usr/libexec/gpu-cmode-reset}
   - {expand: true, src: "${STAGE}/usr/share/man/man8/*.gz", dst: /usr/share/man/man8/}
   - {type: dir, dst: /usr/share/gpu_cmode}
-  - {expand: true, src: "${STAGE}/usr/share/gpu_cmode/gpu_cmode.conf", dst: /usr/share/gpu_cmode/gpu_cmode.conf}
+  - {expand: true, src: "${STAGE}/usr/share/gpu_cmode/*", dst: /usr/share/gpu_cmode/}
   - {expand: true, src: "${STAGE}/usr/lib/systemd/system/*", dst: /usr/lib/systemd/system/}
   - {type: dir, dst: /usr/share/doc/gpu-cmode}
   - {src: README.md, dst: /usr/share/doc/gpu-cmode/README.md}

@@ -52,6 +52,7 @@ func TestLinkedSnippetLeavesSlurmWorkingAfterRemoval(t *testing.T) {
 
 func TestPackagesHoldTheirFilesAtTheUsualPathsAndNeedTheirSlurm(t *testing.T) {
 	const inKit = `cd "$TEST_KIT"; `
+	python := strings.Split(shell(t, `cd scripts; printf -- '-rw-r--r-- root/root /usr/share/gpu_cmode/%s\n' *.py`), "\n")
 	for plugins, c := range map[string]struct{ list, needs, want string }{
 		"/usr/lib/" + shell(t, "gcc -print-multiarch") + "/slurm-wlm": {
 			`dpkg -c gpu-cmode_*-1.slurm22.05_*.deb | awk '{print $1, $2, substr($6, 2)}'`, "dpkg -f *.deb Depends",
@@ -62,15 +63,17 @@ func TestPackagesHoldTheirFilesAtTheUsualPathsAndNeedTheirSlurm(t *testing.T) {
 			`rpm --dbpath "$TMPDIR/rpm" -qRp *.rpm | sort`, "slurm < 22.06\nslurm >= 22.05",
 		},
 	} {
-		assert.ElementsMatch(t, []string{
+		assert.ElementsMatch(t, append([]string{
 			"-rw-r--r-- root/root " + plugins + "/gpu_cmode.so",
 			"-rwxr-xr-x root/root /usr/sbin/gpu-cmode",
 			"-rw-r--r-- root/root /usr/share/man/man8/gpu_cmode.8.gz",
 			"-rw-r--r-- root/root /usr/share/man/man8/gpu-cmode.8.gz",
 			"-rw-r--r-- root/root /usr/share/gpu_cmode/gpu_cmode.conf",
+			"-rw-r--r-- root/root /usr/share/gpu_cmode/THIRD_PARTY_LICENSES",
+			"-rwxr-xr-x root/root /usr/share/gpu_cmode/acceptance",
 			"-rwxr-xr-x root/root /usr/libexec/gpu-cmode-reset",
 			"-rw-r--r-- root/root /usr/lib/systemd/system/gpu-cmode-reset.service",
-		}, strings.Split(shell(t, inKit+c.list+" | grep -vE '^d|/usr/share/doc/'"), "\n"))
+		}, python...), strings.Split(shell(t, inKit+c.list+" | grep -vE '^d|/usr/share/doc/'"), "\n"))
 		assert.Contains(t, shell(t, inKit+c.needs), c.want)
 	}
 }
