@@ -28,7 +28,7 @@ GO_BUILD = CGO_ENABLED=1 CC='$(CC)' \
 LINK = $(LDFLAGS) -fuse-ld=bfd -Wl,-z,relro,-z,noexecstack,-z,lazy
 GO_LINK = -s -w -buildid= -X main.version=$(VERSION) -X gpu_cmode/internal/slurmconf.release=$$(cat $(BUILD)/slurm-version)
 
-.PHONY: all install clean FORCE
+.PHONY: all install uninstall clean FORCE
 .DELETE_ON_ERROR:
 
 all: $(BUILD)/gpu_cmode.so $(BUILD)/gpu-cmode $(BUILD)/THIRD_PARTY_LICENSES
@@ -83,6 +83,16 @@ install: all
 		install -Dm 755 /dev/stdin "$(DESTDIR)$(LIBEXECDIR)/gpu-cmode-reset"
 	sed 's|@LIBEXECDIR@|$(LIBEXECDIR)|' scripts/package/gpu-cmode-reset.service | \
 		install -Dm 644 /dev/stdin "$(DESTDIR)$(UNITDIR)/gpu-cmode-reset.service"
+
+# The snippet says where the plugin went. PLUGINDIR's default needs the compiler, which may be gone.
+INSTALLED_PLUGINDIR = $(shell sed -n 's|^required \(/.*\)/gpu_cmode.so.*|\1|p' "$(DESTDIR)$(DATADIR)/gpu_cmode/gpu_cmode.conf" 2>/dev/null)
+uninstall:
+	rm -f "$(DESTDIR)$(or $(INSTALLED_PLUGINDIR),$(PLUGINDIR))/gpu_cmode.so" "$(DESTDIR)$(SBINDIR)/gpu-cmode"
+	rm -f "$(DESTDIR)$(LIBEXECDIR)/gpu-cmode-reset" "$(DESTDIR)$(UNITDIR)/gpu-cmode-reset.service"
+	rm -f $(foreach page,gpu_cmode.8 gpu-cmode.8,"$(DESTDIR)$(DATADIR)/man/man8/$(page)")
+	rm -f $(foreach file,gpu_cmode.conf acceptance $(notdir $(DATA)),"$(DESTDIR)$(DATADIR)/gpu_cmode/$(file)")
+	@rmdir "$(DESTDIR)$(DATADIR)/gpu_cmode" 2>/dev/null || true
+	@DPKG_ROOT="$(DESTDIR)" sh scripts/package/postremove remove "$(PREFIX)/etc"
 
 clean:
 	rm -rf build
