@@ -5,7 +5,9 @@ BUILD ?= build
 CFLAGS ?= -O2 -g
 # What runs the target's programs when cross-compiling, such as qemu-aarch64.
 RUN ?=
-VERSION ?= 0.1.0$(shell TZ=UTC git log -1 --format=+%cd.%h --date=format-local:%Y%m%d%H%M%S 2>/dev/null)
+# The archive from "make dist" has the file VERSION. Without a .git here, git would describe a repository above.
+COMMIT = $(if $(wildcard .git),$(shell TZ=UTC git log -1 --format=+%cd.%h --date=format-local:%Y%m%d%H%M%S 2>/dev/null))
+VERSION ?= $(or $(shell cat VERSION 2>/dev/null),0.1.0$(COMMIT))
 
 MULTIARCH = $(shell $(CC) -print-multiarch)
 PLUGINDIR ?= $(PREFIX)/$(if $(MULTIARCH),lib/$(MULTIARCH)/slurm-wlm,lib64/slurm)
@@ -28,7 +30,7 @@ GO_BUILD = CGO_ENABLED=1 CC='$(CC)' \
 LINK = $(LDFLAGS) -fuse-ld=bfd -Wl,-z,relro,-z,noexecstack,-z,lazy
 GO_LINK = -s -w -buildid= -X main.version=$(VERSION) -X gpu_cmode/internal/slurmconf.release=$$(cat $(BUILD)/slurm-version)
 
-.PHONY: all install uninstall clean FORCE
+.PHONY: all install uninstall dist clean FORCE
 .DELETE_ON_ERROR:
 
 all: $(BUILD)/gpu_cmode.so $(BUILD)/gpu-cmode $(BUILD)/THIRD_PARTY_LICENSES
@@ -93,6 +95,9 @@ uninstall:
 	rm -f $(foreach file,gpu_cmode.conf acceptance $(notdir $(DATA)),"$(DESTDIR)$(DATADIR)/gpu_cmode/$(file)")
 	@rmdir "$(DESTDIR)$(DATADIR)/gpu_cmode" 2>/dev/null || true
 	@DPKG_ROOT="$(DESTDIR)" sh scripts/package/postremove remove "$(PREFIX)/etc"
+
+dist:
+	@scripts/package/dist $(BUILD) '$(VERSION)'
 
 clean:
 	rm -rf build
