@@ -33,9 +33,9 @@ overrides:
       - slurm-wlm-basic-plugins (>= ${SLURM}) | slurm-smd (>= ${SLURM})
       - slurm-wlm-basic-plugins (<< ${NEXT_SLURM}) | slurm-smd (<< ${NEXT_SLURM})
   rpm:
+    # slurm-ohpc is OpenHPC's package, which does not provide slurm.
     depends:
       - glibc >= ${GLIBC}
-      - slurm >= ${SLURM}
-      - slurm < ${NEXT_SLURM}
+      - ((slurm >= ${SLURM} with slurm < ${NEXT_SLURM}) or (slurm-ohpc >= ${SLURM} with slurm-ohpc < ${NEXT_SLURM}))
 rpm:
   buildhost: localhost

@@ -60,7 +60,7 @@ func TestPackagesHoldTheirFilesAtTheUsualPathsAndNeedTheirSlurm(t *testing.T) {
 		},
 		"/usr/lib64/slurm": {
 			`rpm --dbpath "$TMPDIR/rpm" -qlvp gpu-cmode-*-1.slurm22.05.*.rpm | awk '{print $1, $3 "/" $4, $9}'`,
-			`rpm --dbpath "$TMPDIR/rpm" -qRp *.rpm | sort`, "slurm < 22.06\nslurm >= 22.05",
+			`rpm --dbpath "$TMPDIR/rpm" -qRp *.rpm | sort`, "(slurm >= 22.05 with slurm < 22.06)",
 		},
 	} {
 		assert.ElementsMatch(t, append([]string{
