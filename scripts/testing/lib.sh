@@ -108,12 +108,30 @@ build_kit() {
 	make_for_root all
 	"${library[@]}" -Wl,-soname,libnvidia-ml.so.1 -o "$nvml" test/standin/nvml.c
 	"${library[@]}" -DINCOMPLETE -o "$build/incomplete.so" test/standin/nvml.c
-	"${library[@]}" -o "$build/libcuda.so.1" test/standin/cuda.c "$nvml"
+	"${library[@]}" -o "$build/libcuda.so.1" -Wl,-soname,libcuda.so.1 test/standin/cuda.c "$nvml"
+	"${cc[@]}" -o "$build/nvidia-cuda-mps-control" test/standin/mps-control.c
+	"${cc[@]}" -o "$build/nvidia-cuda-mps-server" test/standin/mps-server.c "$build/libcuda.so.1" "$nvml"
+	"${cc[@]}" -o "$build/cuda-app" test/standin/cuda-app.c "$build/libcuda.so.1" "$nvml"
 	"${library[@]}" -o "$build/spy.so" test/standin/spy.c
 	"${library[@]}" -I"$root/opt/include" -o "$build/lua.so" test/standin/lua.c
+	"${library[@]}" -I"$root/opt/include" -o "$build/picky.so" test/standin/picky.c
 	"${cc[@]}" -o "$build/nvidia-smi" test/standin/nvidia-smi.c "$nvml"
-	cp scripts/acceptance scripts/cuda_contexts.py "$build"
+	cp scripts/acceptance scripts/*.py "$build"
 	chmod -R a+rX "$build" # whatever the umask, the cluster's users must read them
+}
+
+# build_released puts into $build the plugin of the first release, whose steps and records
+# every later one must understand.
+build_released() {
+	local commit=4fdf955 tree=$build/released
+	[ ! -e "$build/released.so" ] || return 0
+	git cat-file -e $commit || die "the upgrade test builds commit $commit: use a full git clone"
+	mkdir -p "$tree"
+	git archive $commit | tar -x -C "$tree"
+	make --no-print-directory -s -C "$tree" VERSION=$commit CPPFLAGS="-I$root/opt/include" build/gpu_cmode.so
+	mv "$tree/build/gpu_cmode.so" "$build/released.so"
+	chmod a+rx "$build/released.so"
+	rm -r "$tree"
 }
 
 # run_isolated PROGRAM [ARGUMENT...] runs a program that starts test clusters.

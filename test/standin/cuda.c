@@ -1,25 +1,81 @@
 /*
- * A stand-in for the three calls of libcuda.so.1 that scripts/cuda_contexts.py makes. It
- * grants contexts on the first GPU as NVIDIA documents for each compute mode.
+ * A stand-in for a few calls of libcuda.so.1. It grants contexts as NVIDIA documents for
+ * each compute mode. Where an MPS daemon listens it is that daemon's client; where none
+ * does, it uses the GPUs directly and says nothing.
  */
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <fcntl.h>
-#include <stdio.h>
 #include <sys/file.h>
 
 #include <nvml.h>
 
-enum { SUCCESS = 0, NO_DEVICE = 100, DEVICE_UNAVAILABLE = 46 };
+#include "mps.h"
+
+enum { SUCCESS = 0, DEVICE_UNAVAILABLE = 46, NO_DEVICE = 100, INVALID_DEVICE = 101 };
+
+static char offered[MAX_GPUS][64], visible[MAX_GPUS][64];
+static int offered_count, visible_count;
+int standin_server; /* the process id of this client's server, or 0 */
+
+static int ask_daemon(int daemon)
+{
+	char answer[4096] = "", *rest = answer;
+	int code;
+
+	if (dprintf(daemon, "client\n") < 0 || read(daemon, answer, sizeof(answer) - 1) <= 0)
+		return MPS_CONNECTION_FAILED;
+	if ((code = atoi(strsep(&rest, " "))))
+		return code;
+	standin_server = atoi(strsep(&rest, " "));
+	while (rest && offered_count < MAX_GPUS)
+		snprintf(offered[offered_count++], sizeof(*offered), "%s", strsep(&rest, ","));
+	return SUCCESS; /* the connection stays open for as long as we are a client */
+}
+
+static void ask_driver(void)
+{
+	nvmlDevice_t device;
+	unsigned count = 0;
+
+	nvmlDeviceGetCount_v2(&count);
+	for (unsigned i = 0; i < count; i++)
+		if (!nvmlDeviceGetHandleByIndex_v2(i, &device))
+			nvmlDeviceGetUUID(device, offered[offered_count++], sizeof(*offered));
+}
 
 int cuInit(unsigned flags)
 {
+	char *names = getenv("CUDA_VISIBLE_DEVICES");
+	int daemon = connect_to_daemon(), code;
+
 	(void)flags;
-	return nvmlInit_v2() ? NO_DEVICE : SUCCESS;
+	if (nvmlInit_v2())
+		return NO_DEVICE;
+	if (daemon < 0)
+		ask_driver();
+	else if ((code = ask_daemon(daemon)))
+		return code;
+	if (!names) {
+		memcpy(visible, offered, sizeof(visible));
+		visible_count = offered_count;
+	}
+	/* A number counts within what is on offer: for a client, the daemon's GPUs. */
+	for (char *rest = names ? strdup(names) : NULL, *name; (name = strsep(&rest, ",")) && *name;)
+		for (int i = 0; i < offered_count; i++)
+			if (*name == 'G' ? !strcmp(name, offered[i]) : atoi(name) == i)
+				strcpy(visible[visible_count++], offered[i]);
+	return visible_count ? SUCCESS : NO_DEVICE;
 }
 
 int cuDeviceGet(int *device, int ordinal)
 {
 	*device = ordinal;
+	return ordinal < visible_count ? SUCCESS : INVALID_DEVICE;
+}
+
+int cuDeviceGetUuid(char uuid[16], int device)
+{
+	memcpy(uuid, visible[device], 16);
 	return SUCCESS;
 }
 
@@ -31,9 +87,12 @@ int cuDevicePrimaryCtxRetain(void **context, int ordinal)
 	char path[32];
 
 	*context = context;
-	if (nvmlDeviceGetHandleByIndex_v2(ordinal, &device) || nvmlDeviceGetComputeMode(device, &mode) ||
+	/* A client too must be allowed to open the GPU. */
+	if (nvmlDeviceGetHandleByUUID(visible[ordinal], &device) || nvmlDeviceGetComputeMode(device, &mode) ||
 	    nvmlDeviceGetMinorNumber(device, &minor))
 		return NO_DEVICE;
+	if (standin_server)
+		return SUCCESS;
 	if (mode == NVML_COMPUTEMODE_PROHIBITED)
 		return DEVICE_UNAVAILABLE;
 	snprintf(path, sizeof(path), "/driver/mode.%u", minor);

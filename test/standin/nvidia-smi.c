@@ -1,9 +1,11 @@
-/* A stand-in for "nvidia-smi --query-gpu=FIELD,... --format=csv,noheader", and nothing else. */
+/* A stand-in for "nvidia-smi --query-gpu=FIELD,... --format=csv,noheader" and "nvidia-smi -c MODE". */
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <stdio.h>
 #include <string.h>
 
 #include <nvml.h>
+
+#pragma weak nvmlDeviceSetComputeMode /* incomplete.so lacks it */
 
 static int print_field(const char *field, nvmlDevice_t device)
 {
@@ -22,8 +24,9 @@ int main(int argc, char **argv)
 {
 	unsigned count = 0, shown = 0;
 	nvmlDevice_t device;
+	int sets = argc == 3 && !strcmp(argv[1], "-c");
 
-	if (argc != 3 || strncmp(argv[1], "--query-gpu=", 12) || strcmp(argv[2], "--format=csv,noheader")) {
+	if (!sets && (argc != 3 || strncmp(argv[1], "--query-gpu=", 12) || strcmp(argv[2], "--format=csv,noheader"))) {
 		fprintf(stderr, "this stand-in knows only --query-gpu=uuid,compute_mode --format=csv,noheader\n");
 		return 2;
 	}
@@ -34,6 +37,11 @@ int main(int argc, char **argv)
 
 		if (nvmlDeviceGetHandleByIndex_v2(i, &device))
 			continue;
+		shown++;
+		if (sets && nvmlDeviceSetComputeMode(device, argv[2][0] - '0'))
+			return 4;
+		if (sets)
+			continue;
 		snprintf(fields, sizeof(fields), "%s", argv[1] + 12);
 		for (char *field = strtok(fields, ","); field; field = strtok(NULL, ",")) {
 			printf("%s", field == fields ? "" : ", ");
@@ -41,7 +49,6 @@ int main(int argc, char **argv)
 				return 2;
 		}
 		printf("\n");
-		shown++;
 	}
 	if (!shown)
 		printf("No devices were found\n");

@@ -4,7 +4,9 @@
  *   gpus     a line for each, in NVML's order: device number, UUID, MIG 0/1, persistence 0/1
  *   mode.N   the compute mode of /dev/nvidiaN, as one digit
  *   listed   if present, a fenced GPU keeps its index and answers NO_PERMISSION
- *   faults   lines of: function, device number or -1, and "error CODE", "sleep MS" or "hang 0"
+ *   faults   lines of: function or *, device number or -1, and "error CODE", "sleep MS" or "hang 0"
+ *   wake     if present, the milliseconds that a GPU takes to wake when no process has it open
+ *   open.N   a process has /dev/nvidiaN open while it holds a shared lock on this
  *   calls    a log: program, process id, function, device number
  */
 #define _GNU_SOURCE
@@ -14,6 +16,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <nvml.h>
@@ -24,6 +27,7 @@ static struct gpu {
 	int minor, mig, persistent;
 	char uuid[64];
 	bool fenced;
+	int open;
 } gpus[64];
 static unsigned count;
 static bool started;
@@ -36,7 +40,7 @@ static bool find_fault(const char *function, int minor, char action[16], int *nu
 	int device;
 
 	while (faults && !found && fscanf(faults, "%63s %d %15s %d", name, &device, action, number) == 4)
-		found = !strcmp(name, function) && (device < 0 || device == minor);
+		found = (!strcmp(name, function) || !strcmp(name, "*")) && (device < 0 || device == minor);
 	if (faults)
 		fclose(faults);
 	return found;
@@ -87,6 +91,32 @@ static bool is_fenced(int minor)
 	return false;
 }
 
+static int open_gpu(int minor)
+{
+	FILE *wake = fopen(DIR "wake", "re");
+	char path[32];
+	int fd, ms;
+
+	snprintf(path, sizeof(path), DIR "open.%d", minor);
+	fd = open(path, O_RDONLY | O_CLOEXEC);
+	if (wake && fscanf(wake, "%d", &ms) == 1 && ms && !flock(fd, LOCK_EX | LOCK_NB))
+		usleep(ms * 1000);
+	if (wake)
+		fclose(wake);
+	flock(fd, LOCK_SH);
+	return fd;
+}
+
+nvmlReturn_t nvmlShutdown(void)
+{
+	ENTER(-1);
+	while (count)
+		close(gpus[--count].open);
+	started = false;
+	return NVML_SUCCESS;
+}
+
+/* Like the real one, it opens every GPU that the process may use. */
 nvmlReturn_t nvmlInit_v2(void)
 {
 	struct gpu gpu;
@@ -97,6 +127,7 @@ nvmlReturn_t nvmlInit_v2(void)
 		return NVML_ERROR_DRIVER_NOT_LOADED;
 	for (count = 0; count < 64 && fscanf(list, "%d %63s %d %d", &gpu.minor, gpu.uuid, &gpu.mig, &gpu.persistent) == 4;) {
 		gpu.fenced = is_fenced(gpu.minor);
+		gpu.open = gpu.fenced ? -1 : open_gpu(gpu.minor);
 		if (!gpu.fenced || !access(DIR "listed", F_OK))
 			gpus[count++] = gpu;
 	}
@@ -146,8 +177,15 @@ nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device)
 	return handle_of(&gpus[index], device);
 }
 
+/* As nvml.h says, it fails if any GPU is lost. */
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device)
 {
+	char action[16];
+	int code;
+
+	for (unsigned i = 0; i < count; i++)
+		if (find_fault(__func__, gpus[i].minor, action, &code) && code == NVML_ERROR_GPU_IS_LOST)
+			return code;
 	for (unsigned i = 0; i < count; i++) {
 		if (!strcmp(gpus[i].uuid, uuid)) {
 			ENTER(gpus[i].minor);

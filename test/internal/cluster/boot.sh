@@ -32,10 +32,12 @@ mount --bind "$shared/$name/driver" driver
 mount --bind -o ro "$kit" kit
 mount -t proc proc proc
 mount -t sysfs -o ro sys sys
-mount -t tmpfs -o mode=755 run run
+mount -t tmpfs sys sys/bus/pci/devices || true # the machine's own cards are not the host's
+mount -t tmpfs -o mode=755,size=16m run run
 mkdir run/munge
 mount -t tmpfs -o mode=755 dev dev
-mkdir -m 1777 dev/shm dev/pts
+mkdir dev/shm dev/pts
+mount -t tmpfs shm dev/shm
 mount -t devpts -o newinstance,ptmxmode=666 pts dev/pts
 ln -s pts/ptmx /proc/self/fd /proc/self/fd/{0,1,2} dev/ && (cd dev && mv 0 stdin && mv 1 stdout && mv 2 stderr)
 for device in null:3 zero:5 random:8 urandom:9; do
@@ -53,9 +55,12 @@ if [ -e "$1/cgroup.controllers" ]; then
 	mount -t cgroup2 cgroup sys/fs/cgroup
 	mkdir sys/fs/cgroup/{init.scope,system.slice}
 	echo $$ >sys/fs/cgroup/init.scope/cgroup.procs
+	if grep -q ConstrainRAMSpace cluster/etc/cgroup.conf; then
+		echo +memory | tee sys/fs/cgroup/{,system.slice/}cgroup.subtree_control >/dev/null
+	fi
 else
 	mount -t tmpfs -o mode=755 cgroup sys/fs/cgroup
-	for branch in "$1:devices" "$2:freezer"; do
+	for branch in "$1:devices" "$2:freezer" "$3:memory"; do
 		mkdir "sys/fs/cgroup/${branch##*:}"
 		mount --bind "${branch%:*}" "sys/fs/cgroup/${branch##*:}"
 	done
@@ -77,6 +82,7 @@ for user in alice:5001 bob:5002; do
 	echo "${user%:*}:*:${user#*:}:${user#*:}::/cluster/home:/bin/bash" >>/etc/passwd
 	echo "${user%:*}:x:${user#*:}:" >>/etc/group
 done
+echo project:x:6000:alice >>/etc/group
 mkdir -p /var/spool/slurmd
 rm -r /etc/slurm
 ln -s /cluster/etc /etc/slurm
@@ -85,8 +91,9 @@ if [ "$name" = login ]; then
 	ip link set lo up
 	ip address add 127.0.0.2/8 dev lo # Slurm resolves names with AI_ADDRCONFIG
 else
-	cp /kit/libnvidia-ml.so.1 /usr/lib/
-	cp /kit/nvidia-smi /usr/bin/
+	cp /kit/lib{nvidia-ml,cuda}.so.1 /usr/lib/
+	cp /kit/{nvidia-smi,nvidia-cuda-mps-control,cuda-app} /usr/bin/
+	cp /kit/nvidia-cuda-mps-server /usr/sbin/
 fi
 cp /kit/gpu_cmode.so /usr/lib/*/slurm-wlm/
 cp /kit/gpu-cmode /usr/sbin/

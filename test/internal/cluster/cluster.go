@@ -99,6 +99,9 @@ func (c *Cluster) writeFiles() {
 	must(os.Chmod(c.dir+"/home", 0o777))
 	writeFile(c.dir+"/boot.sh", bootScript, 0o644)
 	c.Command("hold", holdScript)
+	for name, script := range c.Options.Commands {
+		c.Command(name, script)
+	}
 	writeFile(c.dir+"/login/driver/gpus", "", 0o644)
 	writeFile(c.dir+"/login/driver/workers", "", 0o666)
 	c.Etc("slurm.conf", c.Options.slurmConf())
@@ -106,7 +109,7 @@ func (c *Cluster) writeFiles() {
 	c.Etc("gres.conf", c.Options.GresConf+"\n")
 	c.Etc("job_container.conf", "AutoBasePath=true\nBasePath=/var/spool/containers\n")
 	if !c.Options.NoPlugin {
-		c.Plugstack("required gpu_cmode.so")
+		c.Plugstack(strings.TrimSpace("required gpu_cmode.so " + c.Options.Plugin))
 	}
 	for _, name := range []string{"n1", "n2"} {
 		(&Host{Name: name, cluster: c}).ResetDriver()
@@ -118,6 +121,9 @@ func (h *Host) StartSlurmd() error {
 	command := "slurmd"
 	if h.cluster.Options.Configless {
 		command = "rm -f /etc/slurm && slurmd --conf-server login"
+	}
+	if h.cluster.Options.Dynamic && h.Name == "n2" {
+		command += " -Z --conf '" + h.cluster.Options.hardware() + "'"
 	}
 	_, err := fmt.Fprintln(h.alive, command, "-N", h.Name)
 	return err
@@ -143,15 +149,18 @@ func (c *Cluster) Run(script string) Result { return c.Login.Start("alice", scri
 
 // NodeStates returns, for example, "idle drain".
 func (c *Cluster) NodeStates() string {
-	return strings.Join(strings.Fields(c.Login.Root("sinfo -hN -o %t").Out), " ")
+	return strings.Join(strings.Fields(c.Login.Root("sinfo -hNp all -o %t").Out), " ")
 }
 
 // Idle reports whether both nodes are in service, and have finished their jobs' epilogs.
 func (c *Cluster) Idle() bool { return c.NodeStates() == "idle idle" }
 
 // Empty reports whether no job is left, not even in its epilog.
-func (c *Cluster) Empty() bool {
-	result := c.Login.Root("squeue -h")
+func (c *Cluster) Empty() bool { return c.NoneQueued("") }
+
+// NoneQueued reports whether squeue, with these options, answers and shows no job.
+func (c *Cluster) NoneQueued(options string) bool {
+	result := c.Login.Root("squeue -h " + options)
 	return result.Code == 0 && result.Out == ""
 }
 

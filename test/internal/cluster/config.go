@@ -17,8 +17,12 @@ type Options struct {
 	Conf       []string // lines that replace or add to those of slurm.conf
 	Unfenced   bool     // ConstrainDevices=no
 	Configless bool     // the nodes fetch their configuration
+	Plugin     string   // its arguments in plugstack.conf
 	NoPlugin   bool
-	Show       []string // folders of this machine that the hosts can read
+	Memory     bool              // ConstrainRAMSpace=yes
+	Dynamic    bool              // n2 is not in slurm.conf
+	Commands   map[string]string // scripts on every host's PATH, from the start
+	Show       []string          // folders of this machine that the hosts can read
 }
 
 // Numbered returns the device numbers 0 to count-1.
@@ -80,15 +84,23 @@ func (o Options) slurmConf() string {
 			lines = append(lines, line)
 		}
 	}
-	return strings.Join(append(append(lines, o.Conf...),
-		"NodeName=n[1-2] Port=[7001-7002] CPUs=320 RealMemory=64000 Gres="+o.Gres,
-		"PartitionName=all Nodes=ALL Default=YES\n"), "\n")
+	nodes := "NodeName=n[1-2] Port=[7001-7002] "
+	if o.Dynamic {
+		nodes = "MaxNodeCount=4\nTreeWidth=65533\nNodeName=n1 Port=7001 "
+	}
+	return strings.Join(append(append(lines, o.Conf...), nodes+o.hardware(),
+		"PartitionName=all Nodes=ALL Default=YES", "PartitionName=Viz Nodes=ALL\n"), "\n")
 }
+
+func (o Options) hardware() string { return "CPUs=320 RealMemory=64000 Gres=" + o.Gres }
 
 func (o Options) cgroupConf() string {
 	conf := "CgroupPlugin=cgroup/v1\n"
 	if CgroupV2() {
 		conf = "CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes\n"
+	}
+	if o.Memory {
+		conf += "ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n"
 	}
 	if !o.Unfenced {
 		conf += "ConstrainDevices=yes\n"

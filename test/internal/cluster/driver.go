@@ -5,6 +5,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"syscall"
 )
 
 // This file is the other side of test/standin/nvml.c.
@@ -53,6 +54,27 @@ func (h *Host) Faults(lines ...string) {
 	writeFile(h.driverFile("faults"), strings.Join(lines, "\n")+"\n", 0o644)
 }
 
+// WakeTime makes each GPU take that long to wake when no process has it open.
+func (h *Host) WakeTime(milliseconds int) {
+	writeFile(h.driverFile("wake"), fmt.Sprintln(milliseconds), 0o644)
+}
+
+// MPSFault replaces the fault of test/standin/mps-control.c.
+func (h *Host) MPSFault(fault string) { writeFile(h.driverFile("mps"), fault, 0o644) }
+
+// OpenGPUs returns the device numbers of the GPUs that some process has open.
+func (h *Host) OpenGPUs() (devices []int) {
+	for _, device := range slices.Sorted(slices.Values(h.cluster.Options.Devices)) {
+		file, err := os.Open(h.driverFile(fmt.Sprint("open.", device)))
+		must(err)
+		if syscall.Flock(int(file.Fd()), syscall.LOCK_EX|syscall.LOCK_NB) != nil {
+			devices = append(devices, device)
+		}
+		must(file.Close())
+	}
+	return devices
+}
+
 // ListFencedGPUs makes a fenced GPU keep its index and answer NO_PERMISSION.
 func (h *Host) ListFencedGPUs() { writeFile(h.driverFile("listed"), "", 0o644) }
 
@@ -76,14 +98,19 @@ func (h *Host) WorkerVerbs() []string {
 	return strings.Fields(string(log))
 }
 
-// ResetDriver makes the driver as it was at the start: sound, and all GPUs exclusive.
+// ResetDriver makes the driver as it was at the start: healthy, and all GPUs exclusive.
 func (h *Host) ResetDriver() {
 	h.Faults()
 	h.SetModes(strings.Repeat("E", len(h.cluster.Options.Devices)))
 	writeFile(h.driverFile("gpus"), h.cluster.Options.gpuList(h.Name), 0o644)
 	writeFile(h.driverFile("calls"), "", 0o666)
 	writeFile(h.driverFile("workers"), "", 0o666)
-	must(os.RemoveAll(h.driverFile("listed")))
+	for _, device := range h.cluster.Options.Devices {
+		writeFile(h.driverFile(fmt.Sprint("open.", device)), "", 0o644)
+	}
+	for _, name := range []string{"listed", "wake", "mps"} {
+		must(os.RemoveAll(h.driverFile(name)))
+	}
 }
 
 // must ends the program over a failure of the harness's own files.

@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -141,27 +142,37 @@ func (h *Host) must(script string) error {
 	return nil
 }
 
-// Workers returns the process ids, as the host sees them, of the plugin's workers.
-func (h *Host) Workers() []string {
-	var pids []string
+// processes returns the ids, as the host sees them, of the processes with all these texts
+// in their command lines.
+func (h *Host) processes(texts ...string) (pids []string) {
 	files, _ := filepath.Glob(h.Path("/proc/[0-9]*/cmdline"))
 	for _, file := range files {
-		if line, _ := os.ReadFile(file); bytes.Contains(line, []byte("gpu_cmode.so\x00")) && bytes.Contains(line, []byte("\x00hook=")) {
+		line, _ := os.ReadFile(file)
+		if !slices.ContainsFunc(texts, func(text string) bool { return !strings.Contains(string(line), text) }) {
 			pids = append(pids, filepath.Base(filepath.Dir(file)))
 		}
 	}
 	return pids
 }
 
-// Leftovers waits for the plugin's files and processes to go with the jobs, and lists those that stay.
-func (h *Host) Leftovers() []string {
-	Poll(func() bool { return len(h.traces()) == 0 })
-	return h.traces()
+// Workers returns the process ids of the plugin's workers, or of those with a word such as "step=0".
+func (h *Host) Workers(word ...string) []string {
+	return h.processes("gpu_cmode.so\x00", "\x00hook=", "\x00"+strings.Join(append(word, ""), "\x00"))
 }
 
-func (h *Host) traces() []string {
+// Daemons returns the process ids of the MPS control daemons.
+func (h *Host) Daemons() []string { return h.processes("/nvidia-cuda-mps-control\x00-f\x00") }
+
+// Leftovers waits for the plugin's files and processes to go with the jobs, and lists those that stay.
+func (h *Host) Leftovers() []string {
+	Poll(func() bool { return len(h.Traces()) == 0 })
+	return h.Traces()
+}
+
+// Traces lists the plugin's files and processes, and those of its MPS daemons.
+func (h *Host) Traces() []string {
 	var found []string
-	for _, pattern := range []string{"/run/gpu_cmode/*", "/run/gpu_cmode/steps/*"} {
+	for _, pattern := range []string{"/run/gpu_cmode/*", "/run/gpu_cmode/steps/*", "/dev/shm/gpu_cmode*"} {
 		paths, _ := filepath.Glob(h.Path(pattern))
 		for _, path := range paths {
 			if name := filepath.Base(path); name != "steps" && !strings.HasSuffix(name, ".lock") {
@@ -171,6 +182,9 @@ func (h *Host) traces() []string {
 	}
 	for _, pid := range h.Workers() {
 		found = append(found, h.Name+": worker "+pid)
+	}
+	for _, pid := range append(h.Daemons(), h.processes("nvidia-cuda-mps-server\x00")...) {
+		found = append(found, h.Name+": MPS process "+pid)
 	}
 	return found
 }

@@ -120,13 +120,13 @@ func (r *Rig) AllEnded() {
 // Ended waits until one job is over, epilog included.
 func (r *Rig) Ended(job string) {
 	r.t.Helper()
-	r.Until("job "+job+" has ended", func() bool { return r.Login.Root("squeue -hj "+job).Out == "" })
+	r.Until("job "+job+" has ended", func() bool { return r.NoneQueued("-j " + job) })
 }
 
 // Settled waits until no job is in its epilog, so that the next one need not queue.
 func (r *Rig) Settled() {
 	r.t.Helper()
-	r.Until("no job is completing", func() bool { return r.Login.Root("squeue -ht CG").Out == "" })
+	r.Until("no job is completing", func() bool { return r.NoneQueued("-t CG") })
 }
 
 // Try runs a script as alice on the submit host.

@@ -1,0 +1,33 @@
+/* What the stand-ins for the MPS control program and for its clients share. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+enum { MAX_GPUS = 64, MPS_CONNECTION_FAILED = 805, MPS_MAX_CLIENTS_REACHED = 808 };
+
+static inline const char *pipe_folder(void)
+{
+	return getenv("CUDA_MPS_PIPE_DIRECTORY") ?: "/tmp/nvidia-mps";
+}
+
+static inline struct sockaddr_un address_of(const char *name)
+{
+	struct sockaddr_un address = {.sun_family = AF_UNIX};
+
+	snprintf(address.sun_path, sizeof(address.sun_path), "%.87s/%s", pipe_folder(), name);
+	return address;
+}
+
+static inline int connect_to_daemon(void)
+{
+	struct sockaddr_un address = address_of("control");
+	int fd = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+
+	if (!connect(fd, (struct sockaddr *)&address, sizeof(address)))
+		return fd;
+	close(fd);
+	return -1;
+}
