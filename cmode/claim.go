@@ -2,6 +2,7 @@ package cmode
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -10,156 +11,189 @@ import (
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
+
+	"gpu_cmode/internal/timed"
 )
 
-// Outcome is the result of a claim that lets the task run.
-type Outcome struct {
-	InForce bool   // the task has a GPU in the mode
-	Warning string // for the user, if some GPU of the task has no mode
-}
-
-// claiming is one call of Claim.
+// claiming is the work on one group's GPUs.
 type claiming struct {
-	*Node
-	claim
-	listing func() (listing, error)
-	subject atomic.Value // the GPU being worked on, for the error
+	*launching
+	*group
+	overlaps bool // another group has some of them
+	hold     func() (folder string, err error)
+	subject  atomic.Value // the GPU being worked on, for the error
 }
 
-func (c *claiming) at(subject string) { c.subject.Store(subject) }
-
-// Claim puts the calling task's GPUs into a mode for as long as its step lives. The task
-// must already be in its cgroup. After an error, Release puts back what had changed.
-func (n *Node) Claim(step Step, grant Grant, mode Mode) (Outcome, error) {
-	c := &claiming{Node: n, claim: claim{step, mode}}
-	c.listing = sync.OnceValues(func() (listing, error) { return list(n.driver) })
-	c.at("the GPUs")
-	outcome, err := start(n.settings.Timeout, func() (Outcome, error) { return c.run(grant) }).wait()
-	if errors.Is(err, errMIG) {
-		return Outcome{Warning: fmt.Sprintf("mode %s is not set: %v", mode, err)}, nil
-	}
-	if err != nil {
-		return Outcome{}, fmt.Errorf("cannot set %s to %s: %w", c.subject.Load(), mode, err)
-	}
-	return outcome, nil
+// claimed is what a group has got.
+type claimed struct {
+	mode  Mode
+	owner string
 }
 
-func (c *claiming) run(grant Grant) (Outcome, error) {
-	if err := c.state.check(); err != nil {
-		return Outcome{}, err
+// claimAll works on all groups at once, so that a GPU's fault fails only the tasks that have it.
+func (l *launching) claimAll(ctx context.Context, groups []*group, sharedBy string) {
+	hold := sync.OnceValues(l.holdFolder)
+	work, calls := make([]*claiming, len(groups)), make([]*timed.Call[claimed], len(groups))
+	for i, g := range groups {
+		c := &claiming{launching: l, group: g, hold: hold}
+		c.overlaps = slices.ContainsFunc(groups, func(other *group) bool {
+			return other != g && slices.ContainsFunc(other.whole, func(device int) bool { return slices.Contains(g.whole, device) })
+		})
+		c.subject.Store(theGPUs)
+		work[i], calls[i] = c, timed.Start(func() (claimed, error) { return c.run(sharedBy) })
 	}
-	if !isStepFolder(c.Folder) || !c.state.alive(c.Folder) {
-		return Outcome{}, errors.New("the step holds no lock under " + c.state.dir + ": slurmd's log says why")
-	}
-	chosen, err := c.choose(grant)
-	if err != nil {
-		return Outcome{}, err
-	}
-	if grant.shared != "" {
-		return c.accept(chosen, grant.shared)
-	}
-
-	// Lock and examine every GPU before changing any, so that a refusal changes nothing.
-	records := map[int]*record{}
-	var mig []int
-	for _, device := range chosen.devices {
-		c.at(devicePath(device))
-		unlock, err := c.state.lock(device, unix.LOCK_EX)
-		if err != nil {
-			return Outcome{}, err
-		}
-		defer unlock()
-		if records[device], err = c.prepare(device, chosen); err != nil {
-			return Outcome{}, err
-		}
-		if records[device] == nil {
-			mig = append(mig, device)
-		}
-	}
-	for _, device := range chosen.devices {
-		if r := records[device]; r != nil {
-			c.at(devicePath(device))
-			if err := c.settle(device, r, c.String()); err != nil {
-				return Outcome{}, err
+	for i, g := range groups {
+		got, err := calls[i].Wait(ctx)
+		g.owner = got.owner
+		for _, t := range g.tasks {
+			if err != nil {
+				l.fail(t, work[i].subject.Load().(string), err)
+				continue
+			}
+			t.InForce, t.Got, t.Paths = len(g.whole) > 0, Request{Mode: got.mode, MPS: l.Request.MPS}, paths(g.whole)
+			if len(g.mig) > 0 && !l.Request.Weak {
+				t.Warning = fmt.Sprintf("mode %s is not set on %s: a MIG instance has no compute mode", l.Request, strings.Join(paths(g.mig), ", "))
 			}
 		}
 	}
-	return c.outcome(chosen, mig), nil
 }
 
-// prepare returns a locked GPU's record with our claim added, or nil for a MIG GPU.
-func (c *claiming) prepare(device int, chosen selection) (*record, error) {
-	r, err := c.state.load(device)
-	if err != nil {
-		return nil, err
+func (l *launching) holdFolder() (string, error) {
+	if l.Keep == nil {
+		return l.Folder, nil
 	}
-	if r == nil {
-		gpu, err := c.identify(device, chosen)
-		if err != nil || gpu.MIG {
-			return nil, err
+	folder, err := l.Begin(l.Step)
+	if err != nil {
+		return "", err
+	}
+	return folder, l.state.hold(folder, l.Keep)
+}
+
+func (c *claiming) run(sharedBy string) (claimed, error) {
+	switch {
+	case c.Request.MPS && len(c.mig) > 0:
+		c.subject.Store(devicePath(c.mig[0]))
+		return claimed{}, errors.New("MIG is on, and the daemon is for whole GPUs")
+	case c.Request.MPS && sharedBy != "":
+		return claimed{}, fmt.Errorf("other jobs may share it (%s is set), and the daemon is for whole GPUs", sharedBy)
+	case sharedBy != "" || len(c.whole) == 0:
+		return claimed{mode: c.Request.Mode}, c.verifyUnchanged(sharedBy)
+	}
+	ours := claim{Step: c.Step, Mode: c.Request.Mode, Weak: c.Request.Weak, MPS: c.Request.MPS}
+	var err error
+	if ours.Folder, err = c.hold(); err != nil {
+		return claimed{}, err
+	}
+
+	// Lock and examine every GPU before changing any, so that a refusal changes nothing.
+	records, got := map[int]*record{}, claimed{mode: ours.Mode}
+	for _, device := range c.whole {
+		c.subject.Store(devicePath(device))
+		unlock, err := c.state.lock(device, unix.LOCK_EX)
+		if err != nil {
+			return claimed{}, err
 		}
+		defer unlock()
+		if records[device], got.owner, err = c.prepare(device, ours); err != nil {
+			return claimed{}, err
+		}
+	}
+	if ours.MPS && got.owner == "" && c.overlaps {
+		return claimed{}, errors.New("the tasks' sets of GPUs overlap but differ, and a GPU can have only one daemon: bind the tasks to the same GPUs, or to separate ones")
+	}
+	for _, device := range c.whole {
+		c.subject.Store(devicePath(device))
+		r := records[device]
+		if !c.memory.add(c.state, device, r, ours) {
+			return claimed{}, errors.New("the step has ended")
+		}
+		// Record the claim first. If we die between the write and the change, the next
+		// worker finds a claim on an unchanged GPU, which is harmless; the other order
+		// loses the change.
+		r.Confirmed, r.Failure = "", ""
+		if err := c.state.write(c.state.recordPath(device), r); err != nil {
+			return claimed{}, err
+		}
+		if err := c.settle(device, r, ours.String()); err != nil {
+			return claimed{}, err
+		}
+		if ours.Weak && r.Confirmed != ours.Mode {
+			got.mode = r.Confirmed
+		}
+	}
+	if ours.MPS && got.owner == "" {
+		got.owner = ours.Folder
+	}
+	return got, nil
+}
+
+// prepare returns a locked GPU's record with our claim added, and the folder of the outer
+// step whose daemon we are to use.
+func (c *claiming) prepare(device int, ours claim) (r *record, owner string, err error) {
+	if r, err = c.state.load(device); err != nil {
+		return nil, "", err
+	}
+	gpu, _ := c.gpus.find(device)
+	if r == nil {
 		found, err := c.driver.Mode(gpu.UUID)
 		if err != nil {
-			return nil, err
+			return nil, "", err
 		}
-		r = &record{Version: recordVersion, UUID: gpu.UUID, Restore: cmp.Or(c.settings.Default, found), Confirmed: found}
+		r = &record{Version: recordVersion, UUID: gpu.UUID, Restore: cmp.Or(c.settings.Default, found)}
+	}
+	if c.unfenced {
+		r.Index = &gpu.index
 	}
 	live, dead := c.state.split(r)
+	live = slices.DeleteFunc(live, func(other claim) bool { return other.Folder == ours.Folder })
 	for _, other := range live {
-		if other.Mode != c.Mode && (other.Job != c.Job || other.depth() == c.depth()) {
-			return nil, fmt.Errorf("%s holds it in mode %s: wait for that step, or ask for the same mode", other, other.Mode)
+		if ours.MPS && other.MPS && !other.Guest && other.Job == ours.Job && other.depth() < ours.depth() {
+			ours.Guest, owner = true, other.Folder
 		}
 	}
-	if len(dead) > 0 && len(live) == 0 {
-		r.Confirmed = "" // nobody has vouched for this GPU since its last step died
+	for _, other := range live {
+		if err := ours.conflict(other); err != nil {
+			return nil, "", err
+		}
+	}
+	for _, other := range dead {
+		if err := c.stopDaemons(other.Folder); err != nil {
+			return nil, "", err
+		}
 	}
 	// Our own claim now keeps the record in sight, so the dead ones can go.
-	r.Claims = live
-	if !slices.ContainsFunc(live, func(other claim) bool { return other.Folder == c.Folder }) {
-		r.Claims = append(r.Claims, c.claim)
-	}
-	return r, nil
+	r.Claims = append(slices.Clip(live), ours)
+	return r, owner, nil
 }
 
-func (c *claiming) identify(device int, chosen selection) (GPU, error) {
-	gpus, err := c.listing()
-	if err != nil {
-		return GPU{}, err
+// conflict returns why c cannot stand beside a live claim on the same GPU, or nil.
+func (c claim) conflict(other claim) error {
+	nested := other.Job == c.Job && other.depth() != c.depth()
+	switch {
+	case c.Weak || other.Weak:
+	case c.Guest && other.Job == c.Job:
+	case c.MPS && other.MPS:
+		return fmt.Errorf("the MPS daemon of %s serves it: ask for mps on sbatch, or start the processes in one step", other)
+	case other.MPS && c.ID != externStep:
+		return fmt.Errorf("the MPS daemon of %s serves it: ask for mps, or use other GPUs", other)
+	case !nested && other.request() != c.request():
+		return fmt.Errorf("%s holds it in mode %s: wait for that step, or ask for the same mode", other, other.request())
 	}
-	if chosen.unfenced && gpus.anyMIG() {
-		return GPU{}, errMIG
-	}
-	return gpus.find(device)
+	return nil
 }
 
-// accept handles GPUs that other jobs may share. They never change.
-func (c *claiming) accept(chosen selection, marker string) (Outcome, error) {
-	var mig []int
-	for _, device := range chosen.devices {
-		c.at(devicePath(device))
-		gpu, err := c.identify(device, chosen)
-		if err != nil {
-			return Outcome{}, err
-		}
-		if gpu.MIG {
-			mig = append(mig, device)
-			continue
-		}
+// verifyUnchanged handles GPUs that other jobs may share. They must be in the mode already.
+func (c *claiming) verifyUnchanged(sharedBy string) error {
+	for _, device := range c.whole {
+		c.subject.Store(devicePath(device))
+		gpu, _ := c.gpus.find(device)
 		mode, err := c.driver.Mode(gpu.UUID)
 		if err != nil {
-			return Outcome{}, err
+			return err
 		}
-		if mode != c.Mode {
-			return Outcome{}, fmt.Errorf("other jobs may share it (%s is set), so it stays %s: ask for a whole GPU", marker, mode)
+		if mode != c.Request.Mode {
+			return fmt.Errorf("other jobs may share it (%s is set), so it stays %s: ask for a whole GPU", sharedBy, mode)
 		}
 	}
-	return c.outcome(chosen, mig), nil
-}
-
-func (c *claiming) outcome(chosen selection, mig []int) Outcome {
-	outcome := Outcome{InForce: len(mig) < len(chosen.devices)}
-	if len(mig) > 0 {
-		outcome.Warning = fmt.Sprintf("mode %s is not set on %s: a MIG instance has no compute mode", c.Mode, strings.Join(paths(mig), ", "))
-	}
-	return outcome
+	return nil
 }

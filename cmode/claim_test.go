@@ -1,20 +1,27 @@
 package cmode_test
 
 import (
+	"bytes"
 	"errors"
+	"fmt"
 	"os"
+	"runtime"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/slurmconf"
 )
 
 var errDriver = errors.New("GPU is lost")
 
 func lost() error { return errDriver }
+
+func hang() error { time.Sleep(time.Hour); return nil }
 
 func TestInnermostLiveClaimDecides(t *testing.T) {
 	h := newHost(t, "", 0)
@@ -61,7 +68,7 @@ func TestStepCannotOverruleAnotherJobsScript(t *testing.T) {
 	assert.ErrorContains(t, stranger.claim(cmode.Prohibited, 0), "job 1 step batch (alice) holds it")
 }
 
-func TestOnlyAConfirmedModeSkipsTheDriver(t *testing.T) {
+func TestNoRecordIsBelievedInPlaceOfTheDriver(t *testing.T) {
 	h := newHost(t, "", 0)
 	s, sibling := h.begin(1, 0), h.begin(1, 1)
 	defer s.die()
@@ -71,10 +78,12 @@ func TestOnlyAConfirmedModeSkipsTheDriver(t *testing.T) {
 
 	h.driver.Fault = nil
 	require.NoError(t, s.claim(cmode.Shared, 0))
-	calls := h.driver.Calls()
+	h.driver.Poke(0, cmode.Exclusive)
 	require.NoError(t, sibling.claim(cmode.Shared, 0))
+	assert.Equal(t, "S", h.modes())
+	h.driver.Poke(0, cmode.Exclusive)
 	require.Empty(t, sibling.end())
-	assert.Equal(t, calls, h.driver.Calls())
+	assert.Equal(t, "S", h.modes())
 }
 
 func TestModeThatADeadStepConfirmedIsCheckedAgain(t *testing.T) {
@@ -108,14 +117,80 @@ func TestHungGPUHoldsUpNoOther(t *testing.T) {
 	h := newHost(t, "timeout=1", 0, 1)
 	s := h.begin(1, 0)
 	require.NoError(t, s.claim(cmode.Shared, 0, 1))
-	h.failOn("SetMode", func() error { time.Sleep(time.Hour); return nil })
+	h.failOn("SetMode", hang)
 	assert.EqualError(t, errors.Join(s.end()...), "cannot restore /dev/nvidia0 to exclusive: the driver did not answer within 1s")
 	assert.Equal(t, "SE", h.modes())
 
 	failures, _, rest := h.node().Mend(2)
-	assert.Empty(t, failures)
-	assert.NotNil(t, rest, "another job's epilog does not wait for it")
-	rest()
+	assert.Empty(t, failures, "another job's epilog does not wait for it")
+	assert.Nil(t, rest, "and leaves it to the call that holds its lock")
+}
+
+func TestOnlyASiteThatDrainsWaitsForAnotherJobsHungRestore(t *testing.T) {
+	for args, drains := range map[string]bool{"timeout=1": false, "timeout=1 drain=yes": true} {
+		h := newHost(t, args, 0)
+		s := h.begin(1, 0)
+		require.NoError(t, s.claim(cmode.Shared, 0))
+		s.die()
+		record, err := os.ReadFile(h.path("gpu0"))
+		require.NoError(t, err)
+		require.NoError(t, os.WriteFile(h.path("gpu0"), bytes.Replace(record, []byte(`"confirmed":"shared",`), nil, 1), 0o600))
+		h.failOn("SetMode", hang)
+		_, drain, rest := h.node().Mend(2)
+		assert.Equal(t, drains, drain)
+		assert.Equal(t, drains, rest == nil)
+	}
+}
+
+// lock takes a GPU's lock, as another process would. It returns nil if the lock is taken.
+func (h *host) lock(device int) *os.File {
+	file, err := os.Create(h.path(fmt.Sprintf("gpu%d.lock", device)))
+	require.NoError(h.t, err)
+	if unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
+		require.NoError(h.t, file.Close())
+		return nil
+	}
+	return file
+}
+
+func TestEpilogWaitsForTheLockOfItsOwnGPU(t *testing.T) {
+	for args, drains := range map[string]bool{"timeout=1": false, "timeout=1 drain=yes": true} {
+		h := newHost(t, args, 0)
+		s := h.begin(1, 0)
+		require.NoError(t, s.claim(cmode.Shared, 0))
+		s.die()
+		lock := h.lock(0)
+		failures, drain := h.epilog(1)
+		assert.Len(t, failures, 1)
+		assert.Equal(t, drains, drain)
+		time.AfterFunc(50*time.Millisecond, func() { _ = lock.Close() })
+		failures, _ = h.epilog(1)
+		assert.Empty(t, failures)
+		assert.Equal(t, "E", h.modes())
+	}
+}
+
+func TestLocksAreTakenInDeviceOrderWhateverTheDriversOrder(t *testing.T) {
+	h := newHost(t, "timeout=1", 1, 0)
+	s := h.begin(1, 0)
+	defer s.die()
+	first := h.lock(0)
+	defer runtime.KeepAlive(first)
+	assert.ErrorContains(t, s.claim(cmode.Shared, 0, 1), "cannot set /dev/nvidia0")
+	assert.NotNil(t, h.lock(1), "the claim holds GPU 1 while it waits for GPU 0")
+}
+
+func TestWaitsAtAnEndStayInsideSlurmsLimits(t *testing.T) {
+	h := newHost(t, "timeout=3600", 0)
+	h.settings = h.settings.OnNode("n1", slurmconf.Node{StepLimit: time.Second, EpilogLimit: 2 * time.Second})
+	s := h.begin(1, 0)
+	require.NoError(t, s.claim(cmode.Shared, 0))
+	h.failOn("SetMode", hang)
+	assert.ErrorContains(t, errors.Join(s.end()...), "within 0.4s")
+	failures, _ := h.epilog(1)
+	assert.ErrorContains(t, errors.Join(failures...), "within 0.8s")
+	start, release, mend := h.node().Deadlines()
+	assert.Equal(t, []time.Duration{3603 * time.Second, 450 * time.Millisecond, 900 * time.Millisecond}, []time.Duration{start, release, mend})
 }
 
 func TestFailedRestoreDrainsOnlyIfTheSiteAsks(t *testing.T) {
@@ -147,7 +222,7 @@ func TestStepThatDiesDuringAChangeIsNotForgotten(t *testing.T) {
 	h.failOn("SetMode", func() error {
 		h.driver.Fault = nil
 		script.die()
-		h.epilog(1) // finds the GPU's lock taken
+		h.epilog(2) // finds the GPU's lock taken
 		return nil
 	})
 	assert.Empty(t, inner.end())

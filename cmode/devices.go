@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -61,85 +60,76 @@ func numbered(dir, prefix string) ([]int, error) {
 	return numbers, nil
 }
 
-func (n *Node) devices() ([]int, error) { return numbered(n.dev, "nvidia") }
+func (n *Node) devices() ([]int, error) { return numbered(n.root+"/dev", "nvidia") }
 
-// usable asks the kernel which GPUs this process's cgroup lets it use. access() gives the
+// otherVendors returns the device files that GPUs of other vendors are used through.
+func (n *Node) otherVendors() []string {
+	var found []string
+	for _, pattern := range []string{"kfd", "dri/renderD*"} {
+		matches, _ := fs.Glob(os.DirFS(n.root+"/dev"), pattern)
+		for _, match := range matches {
+			found = append(found, "/dev/"+match)
+		}
+	}
+	return found
+}
+
+// fence is the kernel's answer to which GPUs one process may use.
+type fence struct {
+	usable, denied []int
+	otherVendor    bool // it may use a file of otherVendors
+}
+
+func (f fence) fenced() bool { return len(f.denied) > 0 }
+
+// probe asks the kernel, through a task or, given nil, in this process. access() gives the
 // same EPERM as open(), and does not wake the GPU.
-func (n *Node) usable() (devices []int, fenced bool, err error) {
-	all, err := n.devices()
+func (n *Node) probe(access func(paths []string) ([]error, error)) (f fence, err error) {
+	devices, err := n.devices()
 	if err != nil {
-		return nil, false, err
+		return f, err
 	}
-	for _, device := range all {
-		switch err := n.access(filepath.Join(n.dev, "nvidia"+strconv.Itoa(device)), unix.R_OK|unix.W_OK); {
-		case err == nil:
-			devices = append(devices, device)
-		case errors.Is(err, unix.EPERM):
-			fenced = true
+	files := append(paths(devices), n.otherVendors()...)
+	var answers []error
+	if access == nil {
+		for _, path := range files {
+			answers = append(answers, n.access(n.root+path, unix.R_OK|unix.W_OK))
+		}
+	} else if answers, err = access(files); err != nil {
+		return f, err
+	}
+	for i, answer := range answers {
+		switch {
+		case i >= len(devices):
+			f.otherVendor = f.otherVendor || answer == nil
+		case answer == nil:
+			f.usable = append(f.usable, devices[i])
+		case errors.Is(answer, unix.EPERM):
+			f.denied = append(f.denied, devices[i])
 		default:
-			return nil, false, fmt.Errorf("%s: %w", devicePath(device), err)
+			return f, fmt.Errorf("%s: %w", files[i], answer)
 		}
 	}
-	return devices, fenced, nil
+	return f, nil
 }
 
-// selection is the GPUs of one task.
-type selection struct {
-	devices []int
-	// unfenced says that only Slurm's list vouches for them. With MIG on anywhere, that
-	// list counts instances, and says nothing about GPUs.
-	unfenced bool
+// Vendors says whose GPUs the kernel sees, with or without NVIDIA's driver.
+func (n *Node) Vendors() (nvidia, other bool) {
+	devices, _ := n.devices()
+	nvidia = len(devices) > 0
+	cards, _ := os.ReadDir(n.root + "/sys/bus/pci/devices")
+	for _, card := range cards {
+		dir := n.root + "/sys/bus/pci/devices/" + card.Name()
+		vendor, _ := os.ReadFile(dir + "/vendor")
+		class, _ := os.ReadFile(dir + "/class")
+		nvidia = nvidia || string(vendor) == "0x10de\n" && strings.HasPrefix(string(class), "0x03")
+	}
+	return nvidia, len(n.otherVendors()) > 0
 }
 
-// errMIG stands for a selection that MIG makes impossible.
-var errMIG = errors.New("MIG is on, and no device fence shows which GPUs are this job's")
-
-// choose works out which GPUs the calling task's CUDA programs will use.
-func (c *claiming) choose(grant Grant) (selection, error) {
-	positions, err := parseList(grant.list)
-	if err != nil {
-		return selection{}, err
-	}
-	devices, fenced, err := c.usable()
-	switch {
-	case err != nil:
-		return selection{}, err
-	case len(devices) == 0:
-		return selection{}, errors.New("the task can use no /dev/nvidiaN: is the NVIDIA driver loaded?")
-	case len(devices) <= len(positions):
-		return selection{devices, !fenced}, nil
-	case fenced:
-		return selection{}, fmt.Errorf("the task can use %s, but Slurm gave the step %d of them: gres.conf must list every GPU of the node",
-			strings.Join(paths(devices), ", "), len(positions))
-	}
-
-	c.at("GPU " + grant.list)
-	gpus, err := c.listing()
-	if err != nil {
-		return selection{}, err
-	}
-	if gpus.anyMIG() {
-		return selection{}, errMIG
-	}
-	devices = nil
-	for _, index := range positions {
-		if index >= len(gpus) {
-			return selection{}, fmt.Errorf("the driver lists only %d GPUs", len(gpus))
-		}
-		if gpus[index].err != nil {
-			return selection{}, gpus[index].err
-		}
-		devices = append(devices, gpus[index].Device)
-	}
-	slices.Sort(devices)
-	return selection{devices, true}, nil
-}
-
-func (l listing) anyMIG() bool {
-	for _, gpu := range l {
-		if gpu.err == nil && gpu.MIG {
-			return true
-		}
-	}
-	return false
+// inStepsFence reports whether this process has the step's own fence. In a numbered step
+// on cgroup v2 it has the job's.
+func (n *Node) inStepsFence(step Step) bool {
+	cgroups, _ := os.ReadFile(n.root + "/proc/self/cgroup")
+	return step.depth() < 2 || strings.Contains(string(cgroups), ":devices:")
 }

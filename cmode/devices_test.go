@@ -1,6 +1,7 @@
 package cmode_test
 
 import (
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -9,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/slurmconf"
 )
 
 func TestStepTrustsOnlyTheListThatSlurmOverwrites(t *testing.T) {
@@ -50,6 +52,40 @@ func TestWhichGPUsAreTheTasks(t *testing.T) {
 			assert.Equal(t, c.modes, h.modes())
 		})
 	}
+}
+
+func TestGPUThatSlurmLeftOutIsFoundAmongMIGInstancesToo(t *testing.T) {
+	h := newHost(t, "", 0, 1, 2)
+	h.driver.GPUs[0].MIG = true
+	s := h.begin(1, 0)
+	defer s.die()
+	grant, _ := s.Grant(map[string]string{"SLURM_STEP_GPUS": "0,1", "CUDA_VISIBLE_DEVICES": "MIG-a,MIG-b"})
+	_, err := h.node(0, 2).Claim(s.Step, grant, cmode.Shared)
+	assert.ErrorContains(t, err, "gres.conf must list every GPU")
+	assert.Equal(t, "EEE", h.modes())
+}
+
+func TestUnfencedNodeWithTwoVendorsChangesNothing(t *testing.T) {
+	h := newHost(t, "", 0, 1)
+	require.NoError(t, os.WriteFile(h.root+"/dev/kfd", nil, 0o666))
+	h.settings = h.settings.OnNode("n1", slurmconf.Node{Listed: true, Gres: "gpu:a100:2,gpu:mi250:2"})
+	s := h.begin(1, 0)
+	defer s.die()
+	outcome, err := h.node().Claim(s.Step, s.grant("0"), cmode.Shared)
+	require.NoError(t, err)
+	assert.Contains(t, outcome.Warning, "several vendors")
+	assert.Equal(t, "EE", h.modes())
+}
+
+func TestRestoreFindsItsGPUWhenTheGuessIsWrongAndAnotherHangs(t *testing.T) {
+	h := newHost(t, "", 2, 0, 1)
+	s := h.begin(1, 0)
+	require.NoError(t, s.claim(cmode.Shared, 2))
+	s.die()
+	h.failOn("Describe", hang)
+	failures, _ := h.epilog(1)
+	assert.Empty(t, failures)
+	assert.Equal(t, "EEE", h.modes())
 }
 
 func TestAnotherGPUsTroubleMattersOnlyToThoseWhoWantIt(t *testing.T) {

@@ -62,9 +62,12 @@ func (h *host) node(usable ...int) *cmode.Node {
 		}
 		return nil
 	})
-	if h.guard != nil {
-		node.BeforeWrite(h.guard)
-	}
+	node.BeforeWrite(func(path string) error {
+		if h.guard == nil {
+			return nil
+		}
+		return h.guard(path)
+	})
 	return node
 }
 

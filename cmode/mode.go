@@ -1,6 +1,6 @@
 // Package cmode holds the rules of gpu_cmode: the modes, the site's settings, which GPUs
-// are a step's, and the claims that decide each GPU's mode. It knows neither Slurm's
-// interface nor NVIDIA's.
+// are a step's, and the claims that decide each GPU's mode. It calls neither Slurm
+// nor NVML itself.
 package cmode
 
 import (
@@ -20,17 +20,17 @@ const (
 	Prohibited Mode = "prohibited"
 )
 
-var allModes = []Mode{Shared, Exclusive, Prohibited}
+var modeNames = []string{string(Shared), string(Exclusive), string(Prohibited)}
 
 // maxQuoted is the most of anyone's text that a message repeats, in bytes.
 const maxQuoted = 64
 
-func (m Mode) valid() bool { return slices.Contains(allModes, m) }
+func (m Mode) valid() bool { return slices.Contains(modeNames, string(m)) }
 
 // parseMode reads a mode as people type it. An error offers the given choices.
-func parseMode(text string, choices []Mode) (Mode, error) {
+func parseMode(text string, choices []string) (Mode, error) {
 	name := strings.ToLower(text)
-	if name == "exclusive_process" {
+	if name == "exclusive_process" || name == "exclusive-process" {
 		return Exclusive, nil
 	}
 	if Mode(name).valid() {
@@ -54,17 +54,10 @@ func quote(text string) string {
 }
 
 // oneOf writes "a, b or c".
-func oneOf(modes []Mode) string {
-	var text strings.Builder
-	for i, m := range modes {
-		switch {
-		case i == 0:
-		case i == len(modes)-1:
-			text.WriteString(" or ")
-		default:
-			text.WriteString(", ")
-		}
-		text.WriteString(string(m))
+func oneOf(names []string) string {
+	last := len(names) - 1
+	if last < 1 {
+		return strings.Join(names, "")
 	}
-	return text.String()
+	return strings.Join(names[:last], ", ") + " or " + names[last]
 }

@@ -1,24 +1,31 @@
 package cmode
 
 import (
+	"context"
 	"fmt"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"gpu_cmode/internal/timed"
 )
 
 // Node is the GPUs of this host and the claims on them.
 //
-// Its methods return within Settings.Timeout, but a driver call that hangs stays behind
-// and keeps its GPU's lock, since it may yet take effect. A Node is therefore for a
-// process that exits soon.
+// Its methods return within about Settings.Timeout, but a driver call that hangs stays
+// behind and keeps its GPU's lock, since it may yet take effect. A Node is therefore for a
+// process that ends with one step or one command.
 type Node struct {
 	settings Settings
 	driver   Driver
 	log      func(line string)
+	root     string
 	state    state
-	dev      string
 	access   func(path string, mode uint32) error
+
+	described sync.Map // the UUIDs that the driver has named
+	memory    memory
 }
 
 // NewNode returns the host whose /dev and /run are under root. Each change of a mode is
@@ -28,42 +35,26 @@ func NewNode(root string, settings Settings, driver Driver, log func(line string
 		settings: settings,
 		driver:   driver,
 		log:      log,
+		root:     root,
 		state:    newState(root + "/run/gpu_cmode"),
-		dev:      root + "/dev",
 		access:   unix.Access,
 	}
 }
 
-// task is work that may never end.
-type task[T any] struct {
-	deadline time.Time
-	timeout  time.Duration
-	done     chan struct{}
-	result   T
-	err      error
+// lateError is also for the wait for a GPU's lock: only the driver keeps a holder that long.
+type lateError time.Duration
+
+func (e lateError) Error() string {
+	return fmt.Sprintf("the driver did not answer within %gs", time.Duration(e).Seconds())
 }
 
-func start[T any](timeout time.Duration, work func() (T, error)) *task[T] {
-	t := &task[T]{deadline: time.Now().Add(timeout), timeout: timeout, done: make(chan struct{})}
-	go func() {
-		defer close(t.done)
-		t.result, t.err = work()
-	}()
-	return t
+func (lateError) Unwrap() error { return context.DeadlineExceeded }
+
+func limit(timeout time.Duration) (ctx context.Context, stop func()) {
+	return timed.Limit(timeout, lateError(timeout))
 }
 
-// wait returns the task's result, or an error at its deadline. A wait for a GPU's lock
-// gets the same words as a wait for the driver: only the driver keeps a holder that long.
-func (t *task[T]) wait() (T, error) {
-	select {
-	case <-t.done:
-	case <-time.After(time.Until(t.deadline)):
-	}
-	select {
-	case <-t.done:
-		return t.result, t.err
-	default:
-		var none T
-		return none, fmt.Errorf("the driver did not answer within %gs", t.timeout.Seconds())
-	}
+// startCall starts work that has no result.
+func startCall(work func() error) *timed.Call[struct{}] {
+	return timed.Start(func() (struct{}, error) { return struct{}{}, work() })
 }

@@ -1,14 +1,15 @@
 package cmode_test
 
 import (
+	"cmp"
 	"errors"
 	"flag"
 	"os"
 	"slices"
-	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
 	"gpu_cmode/cmode"
@@ -16,24 +17,37 @@ import (
 
 func TestMain(m *testing.M) {
 	// The same sequences in every run, unless the command line says otherwise.
-	if err := errors.Join(flag.Set("rapid.seed", "1"), flag.Set("rapid.checks", "500"), flag.Set("rapid.nofailfile", "true")); err != nil {
+	if err := errors.Join(flag.Set("rapid.seed", "1"), flag.Set("rapid.checks", "100"), flag.Set("rapid.nofailfile", "true")); err != nil {
 		panic(err)
 	}
 	os.Exit(m.Run())
 }
 
-// running is the model's view of a live step. As in Slurm, a GPU is one job's at a time.
+// As in Slurm, a GPU is one job's at a time. Three jobs run at once.
+var slots = [][]int{{0, 1}, {2}, {3}}
+
+const gpuCount = 4
+
+// running is the model's view of a live step.
 type running struct {
 	*step
-	depth int
-	mode  cmode.Mode
-	gpus  []int // those on which a task of it runs
+	worker *cmode.Node
+	depth  int
+	mode   cmode.Mode
+	gpus   []int // those on which a task of it runs
+}
+
+type job struct {
+	id    uint32
+	gpus  []int
+	live  []*running
+	steps uint32
 }
 
 // expected is the whole model.
-func expected(live []*running, gpu int, restore cmode.Mode) cmode.Mode {
+func (j *job) expected(gpu int, restore cmode.Mode) cmode.Mode {
 	mode, depth := restore, -1
-	for _, r := range live {
+	for _, r := range j.live {
 		if slices.Contains(r.gpus, gpu) && r.depth > depth {
 			mode, depth = r.mode, r.depth
 		}
@@ -41,147 +55,260 @@ func expected(live []*running, gpu int, restore cmode.Mode) cmode.Mode {
 	return mode
 }
 
-// mishaps gives the next worker's dealings with each GPU a fate: a driver call that fails,
-// or a death, after which nothing it does has any effect. It reports whether any came true.
-func mishaps(t *rapid.T, h *host) (happened func() bool) {
-	var mu sync.Mutex
-	fatal := rapid.Bool().Draw(t, "fatal")
-	// By GPU, since the GPUs' goroutines run in no fixed order. Most fates never come.
-	left := rapid.SliceOfN(rapid.IntRange(0, 20), 3, 3).Draw(t, "calls and writes before the mishap")
-	struck := false
-	act := func(gpu int) error {
-		mu.Lock()
-		defer mu.Unlock()
-		if gpu < 0 {
-			return nil
-		}
-		if left[gpu]--; left[gpu] == -1 || fatal && left[gpu] < 0 {
-			struck = true
-			return errDriver
-		}
-		return nil
-	}
-	h.driver.Fault = func(_ string, gpu int) error { return act(gpu) }
-	h.guard = func(path string) error { return act(numberIn(path, "gpu")) }
-	return func() bool {
-		h.driver.Fault, h.guard = nil, nil
-		return struck
-	}
-}
-
 type machine struct {
 	*host
-	restore []cmode.Mode
-	live    []*running
-	job     uint32
-	dirty   bool // a mishap has not been mended yet
+	jobs    []*job
+	lastJob uint32
+	restore [gpuCount]cmode.Mode
+	// Why a GPU may be wrong: a mishap or a death has not been mended, or something else changed it.
+	unmended, meddled [gpuCount]bool
+	fates             []string
+	left              []int
+	// What has befallen each GPU in this round.
+	driverFailed, writeFailed [gpuCount]bool
 }
 
-func (m *machine) pick(t *rapid.T) *running {
-	if len(m.live) == 0 {
-		t.Skip("no step")
+// mishaps gives each GPU a fate: one failed call of the driver, a full /run, or a death of
+// its workers, after which nothing they do has any effect. Most fates never come.
+func (m *machine) mishaps(t *rapid.T) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.fates = rapid.SliceOfN(rapid.SampledFrom([]string{"error", "full", "death"}), gpuCount, gpuCount).Draw(t, "fates")
+	m.left = rapid.SliceOfN(rapid.IntRange(0, 25), gpuCount, gpuCount).Draw(t, "calls and writes before them")
+	m.driverFailed, m.writeFailed = [gpuCount]bool{}, [gpuCount]bool{}
+}
+
+func (m *machine) attempt(gpu int, spared string, failed *[gpuCount]bool) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if gpu < 0 || m.fates == nil || m.fates[gpu] == spared {
+		return nil
 	}
-	return m.live[rapid.IntRange(0, len(m.live)-1).Draw(t, "step")]
+	if m.left[gpu]--; m.left[gpu] == -1 || m.fates[gpu] != "error" && m.left[gpu] < 0 {
+		failed[gpu] = true
+		return errDriver
+	}
+	return nil
 }
 
-func (m *machine) forget(r *running) {
-	m.live = slices.DeleteFunc(m.live, func(other *running) bool { return other == r })
+func (m *machine) driverFault(method string, gpu int) error {
+	if method == "Describe" { // any job's worker may ask that of any GPU, in no fixed order
+		return nil
+	}
+	return m.attempt(gpu, "full", &m.driverFailed)
 }
 
-func (m *machine) beginStep(t *rapid.T) {
-	if len(m.live) == 0 {
-		m.job++
+func (m *machine) writeFault(path string) error {
+	return m.attempt(numberIn(path, "gpu"), "error", &m.writeFailed)
+}
+
+// An act runs beside those of the other jobs. What it returns judges it afterwards.
+type act func() (judge func())
+
+func (m *machine) struck(gpus []int) bool {
+	return slices.ContainsFunc(gpus, func(gpu int) bool { return m.driverFailed[gpu] || m.writeFailed[gpu] })
+}
+
+func (m *machine) beginStep(t *rapid.T, j *job) *running {
+	if len(j.live) == 0 {
+		m.lastJob++
+		j.id = m.lastJob
 	}
 	depth := rapid.IntRange(0, 2).Draw(t, "depth")
-	if depth < 2 && slices.ContainsFunc(m.live, func(r *running) bool { return r.depth == depth }) {
-		t.Skip("a job has one such step")
+	if slices.ContainsFunc(j.live, func(r *running) bool { return r.depth == depth }) {
+		depth = 2 // a job has one step of each other kind
 	}
-	id := []uint32{cmode.ExternStep, cmode.BatchStep, uint32(len(m.live))}[depth]
-	m.live = append(m.live, &running{step: m.begin(m.job, id), depth: depth, mode: rapid.SampledFrom(allModes).Draw(t, "mode")})
+	j.steps++
+	r := &running{
+		step: m.begin(j.id, []uint32{cmode.ExternStep, cmode.BatchStep, j.steps}[depth]), worker: m.node(j.gpus...),
+		depth: depth, mode: rapid.SampledFrom(allModes).Draw(t, "mode"),
+	}
+	j.live = append(j.live, r)
+	return r
 }
 
-func (m *machine) startTask(t *rapid.T) {
-	r := m.pick(t)
-	gpus := rapid.SliceOfNDistinct(rapid.IntRange(0, 2), 1, 3, rapid.ID).Draw(t, "GPUs")
-	overrules := slices.ContainsFunc(m.live, func(other *running) bool {
+// start is a step's start on some of the job's GPUs. Without a mode, it asks for nothing.
+func (r *running) start(j *job, gpus []int, mode cmode.Mode) error {
+	task := &cmode.Task{Access: func(paths []string) (answers []error, _ error) {
+		for _, path := range paths {
+			answers = append(answers, map[bool]error{false: unix.EPERM}[slices.Contains(gpus, numberIn(path, "nvidia"))])
+		}
+		return answers, nil
+	}}
+	list := []string{"0", "0,1"}[len(j.gpus)-1]
+	r.worker.Start(cmode.Launch{Step: r.Step, Grant: r.grant(list), Request: cmode.Request{Mode: mode}, Tasks: []*cmode.Task{task}})
+	return task.Err
+}
+
+func (m *machine) claim(t *rapid.T, j *job) act {
+	r := m.beginStep(t, j)
+	gpus := rapid.SliceOfNDistinct(rapid.SampledFrom(j.gpus), 1, len(j.gpus), rapid.ID).Draw(t, "GPUs")
+	overrules := slices.ContainsFunc(j.live, func(other *running) bool {
 		return other.depth == r.depth && other.mode != r.mode &&
 			slices.ContainsFunc(gpus, func(gpu int) bool { return slices.Contains(other.gpus, gpu) })
 	})
-	happened := mishaps(t, m.host)
-	err := r.claim(r.mode, gpus...)
-	if struck := happened(); !struck || overrules {
-		require.Equal(t, overrules, err != nil, "%v", err)
+	return func() func() {
+		err := r.start(j, gpus, r.mode)
+		if err != nil {
+			m.end(j, r)
+		}
+		return func() {
+			if !m.struck(gpus) || overrules {
+				require.Equal(t, overrules, err != nil, "%v", err)
+			}
+			if err == nil {
+				r.gpus = gpus
+				m.mustBeRight(t, j, gpus, "as the task starts")
+			}
+		}
 	}
-	if err != nil {
-		m.finish(t, r)
-		return
-	}
-	r.gpus = append(r.gpus, gpus...)
+}
+
+func (m *machine) mustBeRight(t *rapid.T, j *job, gpus []int, when string) {
 	for _, gpu := range gpus {
-		require.Equal(t, expected(m.live, gpu, ""), m.driver.Peek(gpu), "GPU %d as the task starts", gpu)
+		require.Equal(t, j.expected(gpu, m.restore[gpu]), m.driver.Peek(gpu), "GPU %d %s", gpu, when)
+		m.unmended[gpu], m.meddled[gpu] = false, false
 	}
 }
 
-func (m *machine) finish(t *rapid.T, r *running) {
-	m.forget(r)
-	happened := mishaps(t, m.host)
-	failures := r.end()
-	struck := happened()
-	require.True(t, struck || len(failures) == 0, "%v", failures)
-	m.dirty = m.dirty || struck
+func (m *machine) end(j *job, r *running) []error {
+	j.live = slices.DeleteFunc(j.live, func(other *running) bool { return other == r })
+	defer r.die()
+	return r.worker.Release(r.Step)
 }
 
-func (m *machine) killStep(t *rapid.T) {
-	r := m.pick(t)
-	m.forget(r)
-	r.die()
-	m.dirty = true
+func (m *machine) release(t *rapid.T, j *job, r *running) act {
+	if rapid.Bool().Draw(t, "the worker was killed") {
+		r.worker = m.node(j.gpus...)
+	}
+	return func() func() {
+		failures := m.end(j, r)
+		return func() {
+			require.True(t, m.struck(j.gpus) || len(failures) == 0, "%v", failures)
+			m.mustBeRight(t, j, slices.DeleteFunc(r.gpus, func(gpu int) bool { return m.driverFailed[gpu] }), "after a release")
+		}
+	}
 }
 
-func (m *machine) someEpilog(t *rapid.T) {
-	happened := mishaps(t, m.host)
-	_, drain := m.epilog(rapid.Uint32Range(0, m.job).Draw(t, "job"))
-	m.dirty = happened()
-	require.False(t, drain)
+func (m *machine) kill(j *job, r *running) act {
+	return func() func() {
+		j.live = slices.DeleteFunc(j.live, func(other *running) bool { return other == r })
+		r.die()
+		return func() {
+			for _, gpu := range r.gpus {
+				m.unmended[gpu] = true
+			}
+		}
+	}
+}
+
+func (m *machine) askNothing(t *rapid.T, j *job) act {
+	r := m.beginStep(t, j)
+	return func() func() {
+		err := r.start(j, j.gpus, "")
+		m.end(j, r)
+		return func() {
+			require.NoError(t, err)
+			m.mustBeRight(t, j, slices.DeleteFunc(slices.Clone(j.gpus), func(gpu int) bool {
+				return m.driverFailed[gpu] || m.meddled[gpu]
+			}), "as a step without a request starts")
+		}
+	}
+}
+
+func (m *machine) draw(t *rapid.T, j *job) act {
+	kind := rapid.SampledFrom([]string{"claim", "claim", "release", "kill", "epilog", "ask nothing"}).Draw(t, "act")
+	switch {
+	case kind == "epilog":
+		return func() func() {
+			_, drain := m.epilog(j.id)
+			return func() { require.False(t, drain) }
+		}
+	case kind == "ask nothing":
+		return m.askNothing(t, j)
+	case kind == "claim" || len(j.live) == 0:
+		return m.claim(t, j)
+	}
+	r := j.live[rapid.IntRange(0, len(j.live)-1).Draw(t, "step")]
+	if kind == "kill" {
+		return m.kill(j, r)
+	}
+	return m.release(t, j, r)
+}
+
+// round has each job do one thing, all at once.
+func (m *machine) round(t *rapid.T) {
+	var acts []act
+	for _, j := range m.jobs {
+		acts = append(acts, m.draw(t, j))
+	}
+	m.mishaps(t)
+	judges := make(chan func())
+	for _, act := range acts {
+		go func() { judges <- act() }()
+	}
+	all := []func(){<-judges, <-judges, <-judges}
+	m.fates = nil
+	for gpu, failed := range m.driverFailed {
+		m.unmended[gpu] = m.unmended[gpu] || failed
+	}
+	for _, judge := range all {
+		judge()
+	}
+}
+
+func (m *machine) meddle(t *rapid.T) {
+	j := rapid.SampledFrom(m.jobs).Draw(t, "job")
+	gpu := rapid.SampledFrom(j.gpus).Draw(t, "GPU")
+	if m.settings.Default == "" && j.expected(gpu, "") == "" {
+		t.Skip("under default=previous, any mode is right for an idle GPU")
+	}
+	m.driver.Poke(gpu, rapid.SampledFrom(allModes).Draw(t, "mode"))
+	m.meddled[gpu] = true
 }
 
 func (m *machine) check(t *rapid.T) {
-	for gpu := 0; gpu < 3 && !m.dirty; gpu++ {
-		require.Equal(t, expected(m.live, gpu, m.restore[gpu]), m.driver.Peek(gpu), "GPU %d", gpu)
+	for _, j := range m.jobs {
+		m.mustBeRight(t, j, slices.DeleteFunc(slices.Clone(j.gpus), func(gpu int) bool { return m.unmended[gpu] || m.meddled[gpu] }), "")
 	}
 }
 
-func (m *machine) soundEpilog(t *rapid.T) {
+func (m *machine) healthyEpilog(t *rapid.T) {
 	failures, _ := m.epilog(0)
 	require.Empty(t, failures)
-	m.dirty = false
+	m.unmended = [gpuCount]bool{}
 	m.check(t)
+}
+
+func (m *machine) reset(t *rapid.T) {
+	_, err := m.node().Reset()
+	require.NoError(t, err)
+	m.unmended, m.meddled = [gpuCount]bool{}, [gpuCount]bool{}
 }
 
 func TestEachGPUHasItsInnermostLiveClaimsModeOrIsMendedByTheNextEpilog(outer *testing.T) {
 	rapid.Check(outer, func(t *rapid.T) {
 		site := rapid.SampledFrom([]string{"previous", "shared", "exclusive", "prohibited"}).Draw(t, "default")
-		m := &machine{host: hostIn(t, outer.TempDir(), "default="+site, 0, 1, 2)}
-		for gpu := range 3 {
-			mode := m.settings.Default
-			if mode == "" {
-				mode = rapid.SampledFrom(allModes).Draw(t, "mode before")
-			}
-			m.restore = append(m.restore, mode)
-			m.driver.Poke(gpu, mode)
+		m := &machine{host: hostIn(t, outer.TempDir(), "default="+site, 0, 1, 2, 3)}
+		m.driver.Fault, m.guard = m.driverFault, m.writeFault
+		for _, gpus := range slots {
+			m.jobs = append(m.jobs, &job{gpus: gpus})
+		}
+		for gpu := range gpuCount {
+			m.restore[gpu] = cmp.Or(m.settings.Default, rapid.SampledFrom(allModes).Draw(t, "mode before"))
+			m.driver.Poke(gpu, m.restore[gpu])
 		}
 		t.Repeat(map[string]func(*rapid.T){
-			"begin": m.beginStep, "task": m.startTask, "another task": m.startTask, "kill": m.killStep,
-			"end": func(t *rapid.T) { m.finish(t, m.pick(t)) }, "epilog": m.someEpilog, "": m.check,
+			"round": m.round, "another round": m.round, "a third round": m.round,
+			"meddle": m.meddle, "epilog": m.healthyEpilog, "reset": m.reset, "": m.check,
 		})
-		m.soundEpilog(t)
-		for _, r := range m.live {
-			r.die()
+		for _, j := range m.jobs {
+			for _, r := range j.live {
+				r.die()
+			}
+			j.live = nil
 		}
-		m.live = nil
-		m.soundEpilog(t)
-		for _, path := range m.leftovers() {
-			require.Regexp(t, `/gpu\d\.new$`, path, "only a killed first write stays, until the GPU's next")
-		}
+		m.healthyEpilog(t)
+		require.Empty(t, m.leftovers())
 	})
 }

@@ -14,7 +14,10 @@ type record struct {
 	Version int    `json:"version"`
 	UUID    string `json:"uuid"`
 	Restore Mode   `json:"restore"`
-	// Confirmed is the mode last read back. It is empty from before a change until after it.
+	// Index is the GPU's index on a node without a fence, so that a restore need ask no other GPU.
+	Index *int `json:"index,omitempty"`
+	// Confirmed is the mode last read back. It is empty from before a change until after
+	// it. It never stands in for the driver: a site's prolog may have set another since.
 	Confirmed Mode `json:"confirmed,omitempty"`
 	// Failure is why the last change failed. With no confirmed mode and no failure, the
 	// last attempt hung or was killed.
@@ -26,14 +29,28 @@ type record struct {
 type claim struct {
 	Step
 	Mode Mode `json:"mode"`
+	Weak bool `json:"weak,omitempty"`
+	// MPS says that the step uses a daemon. Unless it is a Guest of an outer step, it owns that daemon.
+	MPS   bool `json:"mps,omitempty"`
+	Guest bool `json:"guest,omitempty"`
+}
+
+func (c claim) request() Request { return Request{c.Mode, c.MPS, c.Weak} }
+
+// rank is higher for the claim that wins.
+func (c claim) rank() int {
+	if c.Weak {
+		return 0
+	}
+	return 1 + c.depth()
 }
 
 // wanted is the rule: the innermost of the live claims decides, else the mode to restore.
 func (r *record) wanted(live []claim) Mode {
-	mode, depth := r.Restore, -1
+	mode, rank := r.Restore, -1
 	for _, c := range live {
-		if c.depth() > depth {
-			mode, depth = c.Mode, c.depth()
+		if c.rank() > rank {
+			mode, rank = c.Mode, c.rank()
 		}
 	}
 	return mode

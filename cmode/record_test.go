@@ -33,6 +33,27 @@ func TestFormat1StillOpens(t *testing.T) {
 	assert.Equal(t, "PSE", h.modes())
 }
 
+// These have the fields of format 1 that its first release did not write.
+func TestFormat1WithDefaultsAndDaemonsStillOpens(t *testing.T) {
+	h := newHost(t, "", 0)
+	job := h.adopt(cmode.Step{Job: 4213, ID: cmode.ExternStep, User: "alice", Folder: "4213.extern.18f3a1c2d4e5b601"})
+	defer job.die()
+	owner := h.adopt(cmode.Step{Job: 4213, ID: 0, User: "alice", Folder: "4213.0.18f3a1c2d4e5b602"})
+	require.NoError(t, os.CopyFS(h.path(""), os.DirFS("testdata/format1-mps")))
+
+	gpus, err := h.node().Status()
+	require.NoError(t, err)
+	assert.Equal(t, []cmode.Holder{{Step: owner.Step, Mode: cmode.Exclusive}, {Step: job.Step, Mode: cmode.Shared}}, gpus[0].Holders)
+	require.NotNil(t, gpus[0].Daemon)
+	assert.Equal(t, "/dev/shm/gpu_cmode.4213.0123456789abcdef/pipes", gpus[0].Daemon.Pipes())
+	_, request, err := h.node().Noted(owner.Step)
+	require.NoError(t, err)
+	assert.Equal(t, cmode.Request{Mode: cmode.Shared, Weak: true}, request)
+	assert.Empty(t, owner.end())
+	assert.Equal(t, "S", h.modes())
+	assert.NoDirExists(t, h.path("steps/"+owner.Folder))
+}
+
 func TestUnreadableRecordIsKeptAndItsGPULeftAlone(t *testing.T) {
 	const start = `{"version":1,"uuid":"GPU-0","restore":"shared"`
 	for text, cause := range map[string]string{

@@ -1,35 +1,54 @@
 package cmode
 
 import (
-	"errors"
+	"context"
 	"fmt"
+	"maps"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
+
+	"gpu_cmode/internal/timed"
 )
+
+// within shortens a timeout so that Slurm, which drains the node after slurmLimit, never
+// does. Two such waits can follow each other: a job-wide claim and its undoing.
+func within(timeout, slurmLimit time.Duration) time.Duration {
+	if slurmLimit == 0 {
+		return timeout
+	}
+	return min(timeout, slurmLimit*2/5)
+}
+
+func (n *Node) endTimeout() time.Duration {
+	return within(n.settings.Timeout, n.settings.slurm.StepLimit)
+}
+
+// Deadlines returns how long a hook should wait for Start, Release and Mend. Each leaves
+// the worker time to report its own timeout.
+func (n *Node) Deadlines() (start, release, mend time.Duration) {
+	deadline := func(slurmLimit time.Duration) time.Duration {
+		return within(n.settings.Timeout, slurmLimit) + within(3*time.Second, slurmLimit/8)
+	}
+	return deadline(0), deadline(n.settings.slurm.StepLimit), deadline(n.settings.slurm.EpilogLimit)
+}
 
 // mending is the work on one GPU whose claims have died. Each GPU has its own, so that
 // one that hangs holds up no other.
 type mending struct {
 	device int
 	want   Mode
-	*task[struct{}]
+	call   *timed.Call[struct{}]
 }
 
-func (n *Node) startMending(device int, r *record, lockFlags int) mending {
+func (n *Node) startMending(device int, r *record, work func() error) mending {
 	live, _ := n.state.split(r)
-	return mending{device, r.wanted(live), start(n.settings.Timeout, func() (struct{}, error) {
-		return struct{}{}, n.mend(device, lockFlags)
-	})}
+	return mending{device, r.wanted(live), startCall(work)}
 }
 
-func (n *Node) mend(device, lockFlags int) error {
-	unlock, err := n.state.lock(device, lockFlags)
-	if errors.Is(err, unix.EWOULDBLOCK) {
-		return nil
-	} else if err != nil {
-		return err
-	}
+// mend settles a locked GPU, if it still has a dead claim.
+func (n *Node) mend(device int, unlock func()) error {
 	defer unlock()
 	r, err := n.state.load(device)
 	if _, dead := n.state.split(r); len(dead) == 0 {
@@ -38,81 +57,68 @@ func (n *Node) mend(device, lockFlags int) error {
 	return n.settle(device, r, "")
 }
 
-func waitAll(work []mending) (failures []error) {
+func (n *Node) lockAndMend(device int) error {
+	unlock, err := n.state.lock(device, unix.LOCK_EX)
+	if err != nil {
+		return err
+	}
+	return n.mend(device, unlock)
+}
+
+func waitAll(ctx context.Context, work []mending) (failures []error) {
 	for _, m := range work {
-		if _, err := m.wait(); err != nil {
+		if _, err := m.call.Wait(ctx); err != nil {
 			failures = append(failures, fmt.Errorf("cannot restore %s to %s: %w", devicePath(m.device), m.want, err))
 		}
 	}
 	return failures
 }
 
-// Release puts back the GPUs of a step whose slurmstepd has given up its lock. It returns
-// an error for each GPU that it leaves to the epilog.
-func (n *Node) Release(step Step) []error {
+// Release puts back the GPUs of a step that is ending, which it knows by its Folder or,
+// without one, by its numbers. It returns an error for each GPU that it leaves for later.
+func (n *Node) Release(step Step) (failures []error) {
+	ctx, stop := limit(n.endTimeout())
+	defer stop()
+	n.state.end(step)
+	remembered := n.memory.ending(n.state)
+	daemons := n.startStopping(n.state.isEnding)
+
+	var work []mending
+	for _, device := range slices.Sorted(maps.Keys(remembered)) {
+		gpu := remembered[device]
+		work = append(work, mending{device, gpu.wanted(gpu.Claims), startCall(func() error { return n.restore(device, gpu) })})
+	}
 	devices, err := n.state.recorded()
 	if err != nil {
-		return []error{err}
+		failures = append(failures, err)
 	}
-	var work []mending
 	for _, device := range devices {
 		// An unreadable record may well be another job's. The epilog reports it.
 		r, _ := n.state.load(device)
-		if r != nil && slices.ContainsFunc(r.Claims, func(c claim) bool { return c.Folder == step.Folder }) {
-			work = append(work, n.startMending(device, r, unix.LOCK_EX))
+		if remembered[device] == nil && r != nil && slices.ContainsFunc(r.Claims, func(c claim) bool { return n.state.isEnding(c.Folder) }) {
+			work = append(work, n.startMending(device, r, func() error { return n.lockAndMend(device) }))
 		}
 	}
-	failures := waitAll(work)
+	failures = slices.Concat(failures, daemons(ctx), waitAll(ctx, work))
 	n.state.sweep()
 	return failures
 }
 
-// Mend is a job's epilog: it puts back every GPU that has a dead claim, whoever's it was.
-// It returns an error for each GPU that it could not, and says whether to drain the node.
-//
-// Where the driver last hung over another job's claim, Mend tries again but does not wait.
-// Then rest is not nil, and the caller calls it once the job no longer waits for the caller.
-func (n *Node) Mend(job uint32) (failures []error, drain bool, rest func()) {
-	devices, err := n.state.recorded()
-	if err == nil {
-		err = n.state.remove(n.state.notePath(job))
-	}
-	if err != nil {
-		return []error{err}, false, nil
-	}
-	var work, background []mending
-	for _, device := range devices {
-		r, err := n.state.load(device)
-		if err != nil {
-			failures = append(failures, err)
-		}
-		_, dead := n.state.split(r)
-		if len(dead) == 0 {
-			continue
-		}
-		ours := slices.ContainsFunc(dead, func(c claim) bool { return c.Job == job })
-		// Whoever holds the lock will settle the GPU, or is stuck. Only a site that
-		// drains needs to wait and see which.
-		lockFlags := unix.LOCK_EX | unix.LOCK_NB
-		if ours && n.settings.Drain {
-			lockFlags = unix.LOCK_EX
-		}
-		m := n.startMending(device, r, lockFlags)
-		if hung := r.Confirmed == "" && r.Failure == ""; hung && !ours && !n.settings.Drain {
-			n.log(fmt.Sprintf("end of %s: %s (%s): trying again to restore %s, in the background",
-				dead[len(dead)-1], r.UUID, devicePath(device), m.want))
-			background = append(background, m)
-		} else {
-			work = append(work, m)
+// restore puts back a GPU that this process has claimed, whatever has become of the files.
+func (n *Node) restore(device int, gpu *remembered) error {
+	var r *record
+	if n.state.create() == nil {
+		if unlock, err := n.state.lock(device, unix.LOCK_EX); err == nil {
+			defer unlock()
+			r, _ = n.state.load(device)
 		}
 	}
-	failures = append(failures, waitAll(work)...)
-	n.state.sweep()
-	if len(background) > 0 {
-		rest = func() {
-			waitAll(background)
-			n.state.sweep()
-		}
+	if r.mentions(gpu.ours.Folder) {
+		return n.settle(device, r, "")
 	}
-	return failures, n.settings.Drain && len(failures) > 0, rest
+	why := "end of " + gpu.ours.String()
+	n.log(fmt.Sprintf("%s: %s has no record of its claim on %s: restoring from memory", why, n.state.dir, devicePath(device)))
+	_ = n.stopDaemons(gpu.ours.Folder) // Release reports it
+	live, _ := n.state.split(r)
+	return n.change(device, &gpu.record, gpu.wanted(append(live, gpu.Claims...)), why)
 }

@@ -4,9 +4,12 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
+
+	"gpu_cmode/internal/slurmconf"
 )
 
 const maxTimeout = time.Hour
@@ -16,65 +19,150 @@ type Settings struct {
 	Default Mode          // the mode to restore; empty for the one found before the first claim
 	Timeout time.Duration // for one hook's or command's work with the driver
 	Drain   bool          // whether a GPU that cannot be restored drains its node
-	allow   []Mode
+
+	Partitions map[string]Mode // each partition's default, if it has one
+	NvidiaPath []string        // folders with NVIDIA's library and programs
+
+	allow []string
+	nodes map[string]Mode
+	slurm slurmconf.Node
 }
 
 // ParseSettings reads plugstack.conf arguments. With an error it still returns the valid
 // ones over the defaults: a typo must not keep a running job's GPU from being restored.
 func ParseSettings(args []string) (Settings, error) {
-	s := Settings{Default: Exclusive, Timeout: 30 * time.Second, allow: allModes}
+	s := Settings{
+		Default: Exclusive, Timeout: 30 * time.Second, allow: modeNames,
+		Partitions: map[string]Mode{}, nodes: map[string]Mode{},
+	}
 	var first error
 	seen := map[string]bool{}
-	for _, arg := range args {
-		// Slurm leaves the CR of a Windows line end on the last argument.
-		if arg = strings.TrimSuffix(arg, "\r"); arg == "" {
-			continue
-		}
-		key, value, _ := strings.Cut(strings.ToLower(arg), "=")
-		err := errors.New("the key is given twice: keep one")
-		if !seen[key] {
-			err = s.set(key, value)
-		}
-		seen[key] = true
-		if err != nil {
-			first = cmp.Or(first, fmt.Errorf("plugstack.conf: bad argument %s: %w", quote(arg), err))
+	// partition_default= comes last, since it must agree with allow=.
+	for _, late := range []bool{false, true} {
+		for _, arg := range args {
+			// Slurm leaves the CR of a Windows line end on the last argument.
+			arg = strings.TrimSuffix(arg, "\r")
+			key, value, _ := strings.Cut(arg, "=")
+			if key = strings.ToLower(key); arg == "" || late != (key == "partition_default") {
+				continue
+			}
+			err := errors.New("the key is given twice: keep one")
+			if !seen[key] {
+				err = s.set(key, value)
+			}
+			seen[key] = !strings.HasSuffix(key, "_default")
+			if err != nil {
+				first = cmp.Or(first, fmt.Errorf("plugstack.conf: bad argument %s: %w", quote(arg), err))
+			}
 		}
 	}
 	return s, first
 }
 
-func (s *Settings) set(key, value string) error {
-	switch key {
-	case "default":
-		return s.setDefault(value)
-	case "allow":
-		return s.setAllow(value)
-	case "timeout":
-		return s.setTimeout(value)
-	case "drain":
-		return s.setDrain(value)
+// OnNode returns the settings that hold on one node, of which Slurm says what is given.
+func (s Settings) OnNode(name string, slurm slurmconf.Node) Settings {
+	if mode, ok := s.nodes[name]; ok {
+		s.Default = mode
 	}
-	return errors.New("use default=, allow=, timeout= or drain=, without spaces")
+	s.slurm = slurm
+	return s
+}
+
+func (s *Settings) set(key, value string) error {
+	switch lower := strings.ToLower(value); key {
+	case "default":
+		return s.setDefault(lower)
+	case "allow":
+		return s.setAllow(lower)
+	case "timeout":
+		return s.setTimeout(lower)
+	case "drain":
+		return s.setDrain(lower)
+	case "node_default":
+		return s.addNodeDefault(value)
+	case "partition_default":
+		return s.addPartitionDefault(value)
+	case "nvidia_path":
+		return s.setNvidiaPath(value)
+	}
+	return errors.New("use default=, allow=, timeout=, drain=, node_default=, partition_default= or nvidia_path=, without spaces")
+}
+
+func parseDefault(text string) (mode Mode, ok bool) {
+	mode, err := parseMode(text, modeNames)
+	return mode, err == nil || strings.EqualFold(text, "previous")
 }
 
 func (s *Settings) setDefault(value string) error {
-	mode, err := parseMode(value, allModes)
-	if err != nil && value != "previous" {
+	mode, ok := parseDefault(value)
+	if !ok {
 		return errors.New("use default=shared, exclusive, prohibited or previous")
 	}
 	s.Default = mode
 	return nil
 }
 
+func (s *Settings) addNodeDefault(value string) error {
+	text, list, _ := strings.Cut(value, ":")
+	mode, ok := parseDefault(text)
+	if names := slurmconf.Expand(list); ok && areNames(names) {
+		return assign(s.nodes, names, mode)
+	}
+	return errors.New("give a mode and a list of nodes, as in node_default=shared:n[1,7-9]")
+}
+
+func (s *Settings) addPartitionDefault(value string) error {
+	text, list, _ := strings.Cut(value, ":")
+	request, err := parseRequest(text, s.allow)
+	names := strings.Split(list, ",")
+	switch {
+	case err != nil || !areNames(names):
+		return errors.New("give a mode and partitions, as in partition_default=shared:viz,jupyter")
+	case request.MPS:
+		return errors.New("mps cannot be a default: jobs must ask for it")
+	case !slices.Contains(s.allow, request.String()):
+		return fmt.Errorf("allow= does not list %s", request)
+	}
+	return assign(s.Partitions, names, request.Mode)
+}
+
+// areNames is false for what would silently match nothing: Slurm keeps the quotes in an argument.
+func areNames(names []string) bool {
+	return len(names) > 0 && !slices.ContainsFunc(names, func(name string) bool {
+		return name == "" || strings.ContainsAny(name, `"':;=*`)
+	})
+}
+
+func assign(modes map[string]Mode, names []string, mode Mode) error {
+	for _, name := range names {
+		if other, ok := modes[name]; ok && other != mode {
+			return fmt.Errorf("%s already has another default: give it one", quote(name))
+		}
+	}
+	for _, name := range names {
+		modes[name] = mode
+	}
+	return nil
+}
+
+func (s *Settings) setNvidiaPath(value string) error {
+	folders := strings.Split(value, ":")
+	if slices.ContainsFunc(folders, func(folder string) bool { return !filepath.IsAbs(folder) }) {
+		return errors.New("give full paths with colons between, as in nvidia_path=/opt/nvidia/lib64:/opt/nvidia/bin")
+	}
+	s.NvidiaPath = folders
+	return nil
+}
+
 func (s *Settings) setAllow(value string) error {
-	var allow []Mode
+	var allow []string
 	for name := range strings.SplitSeq(value, ",") {
-		mode, err := parseMode(name, allModes)
+		request, err := parseRequest(name, modeNames)
 		if err != nil {
 			return errors.New("list shared, exclusive or prohibited with commas and no spaces, as in allow=shared,exclusive")
 		}
-		if !slices.Contains(allow, mode) {
-			allow = append(allow, mode)
+		if !slices.Contains(allow, request.String()) {
+			allow = append(allow, request.String())
 		}
 	}
 	s.allow = allow
@@ -103,16 +191,4 @@ func (s *Settings) setDrain(value string) error {
 		return errors.New("use drain=yes or drain=no")
 	}
 	return nil
-}
-
-// Permit returns the mode that a user's text asks for, if the site allows it.
-func (s Settings) Permit(text string) (Mode, error) {
-	mode, err := parseMode(text, s.allow)
-	if err != nil {
-		return "", err
-	}
-	if !slices.Contains(s.allow, mode) {
-		return "", fmt.Errorf("this site does not allow mode %s: use %s", quote(text), oneOf(s.allow))
-	}
-	return mode, nil
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/slurmconf"
 )
 
 var allModes = []cmode.Mode{cmode.Shared, cmode.Exclusive, cmode.Prohibited}
@@ -60,16 +61,27 @@ func TestArgumentsMeanWhatTheySeemTo(t *testing.T) {
 
 func TestBadArgumentIsNamedWithWhatWouldWork(t *testing.T) {
 	for arg, cure := range map[string]string{
-		"defualt=shared":  "use default=, allow=, timeout= or drain=",
-		"default":         "use default=shared, exclusive, prohibited or previous",
-		"default=default": "use default=shared",
-		"allow=":          "as in allow=shared,exclusive",
-		"allow=shared,":   "with commas and no spaces",
-		"timeout=0":       "use 1 to 3600 seconds",
-		"timeout=-5":      "use 1 to 3600 seconds",
-		"timeout=3601":    "use 1 to 3600 seconds",
-		"timeout=":        "use 1 to 3600 seconds",
-		"drain=maybe":     "use drain=yes or drain=no",
+		"defualt=shared":               "use default=, allow=, timeout=, drain=, node_default=, partition_default= or nvidia_path=",
+		"default":                      "use default=shared, exclusive, prohibited or previous",
+		"default=default":              "use default=shared",
+		"allow=":                       "as in allow=shared,exclusive",
+		"allow=shared,":                "with commas and no spaces",
+		"timeout=0":                    "use 1 to 3600 seconds",
+		"timeout=-5":                   "use 1 to 3600 seconds",
+		"timeout=3601":                 "use 1 to 3600 seconds",
+		"timeout=":                     "use 1 to 3600 seconds",
+		"node_default=shared":          "as in node_default=shared:n[1,7-9]",
+		"node_default=n1:shared":       "as in node_default=",
+		"node_default=shared:n[1-":     "as in node_default=",
+		"node_default=shared:n1,":      "as in node_default=",
+		"node_default=shared:'n1'":     "as in node_default=",
+		"node_default=mps:n1":          "as in node_default=",
+		"partition_default=previous:a": "as in partition_default=",
+		"partition_default=shared:":    "as in partition_default=",
+		"partition_default=mps:a":      "mps cannot be a default",
+		"nvidia_path=lib":              "give full paths",
+		"nvidia_path=/a::/b":           "give full paths",
+		"drain=maybe":                  "use drain=yes or drain=no",
 	} {
 		_, err := cmode.ParseSettings([]string{arg})
 		assert.ErrorContains(t, err, `bad argument "`+arg+`"`)
@@ -77,6 +89,39 @@ func TestBadArgumentIsNamedWithWhatWouldWork(t *testing.T) {
 	}
 	_, err := cmode.ParseSettings([]string{"drain=no", "Drain=yes"})
 	assert.ErrorContains(t, err, "given twice")
+}
+
+func TestDefaultsKeepTheLetterCaseOfNames(t *testing.T) {
+	s := parse(t, "Node_Default=Shared:n[1,7-9],Gpu01 node_default=previous:n2 default=prohibited node_default=shared:n1 "+
+		"partition_default=SHARED:Viz,a partition_default=exclusive:viz NVIDIA_PATH=/opt/NV:/b\r")
+	for node, want := range map[string]cmode.Mode{
+		"n1": cmode.Shared, "n8": cmode.Shared, "Gpu01": cmode.Shared, "n2": "", "gpu01": cmode.Prohibited, "n01": cmode.Prohibited,
+	} {
+		assert.Equal(t, want, s.OnNode(node, slurmconf.Node{}).Default, node)
+	}
+	assert.Equal(t, map[string]cmode.Mode{"Viz": cmode.Shared, "a": cmode.Shared, "viz": cmode.Exclusive}, s.Partitions)
+	assert.Equal(t, []string{"/opt/NV", "/b"}, s.NvidiaPath)
+}
+
+func TestArgumentsThatContradictEachOtherAreAnError(t *testing.T) {
+	for args, cause := range map[string]string{
+		"node_default=shared:n[1-3] node_default=exclusive:n3":     `"n3" already has another default`,
+		"partition_default=shared:a partition_default=exclusive:a": `"a" already has another default`,
+		"partition_default=prohibited:a allow=shared":              "allow= does not list prohibited",
+	} {
+		_, err := cmode.ParseSettings(strings.Fields(args))
+		assert.ErrorContains(t, err, cause)
+	}
+}
+
+func TestMPSIsARequestForExclusiveThatTheSiteMustAllow(t *testing.T) {
+	_, err := parse(t, "").Request("mps")
+	assert.EqualError(t, err, `this site does not allow mode "mps": use shared, exclusive or prohibited`)
+	request, err := parse(t, "allow=shared,MPS").Request("Mps")
+	require.NoError(t, err)
+	assert.Equal(t, cmode.Request{Mode: cmode.Exclusive, MPS: true}, request)
+	_, err = parse(t, "allow=shared,mps").Request("exclusive")
+	assert.ErrorContains(t, err, "use shared or mps")
 }
 
 func TestTypoKeepsTheOtherArguments(t *testing.T) {
@@ -106,7 +151,7 @@ func FuzzValue(f *testing.F) {
 }
 
 func FuzzArguments(f *testing.F) {
-	for _, seed := range []string{"default=previous allow=shared timeout=30s drain=true\r", "= == a=\x00", "timeout=9999999999h", "timeout=..", "allow=,,"} {
+	for _, seed := range []string{"default=previous allow=shared timeout=30s drain=true\r", "= == a=\x00", "timeout=9999999999h", "timeout=..", "allow=,,", "node_default=shared:a[1-9][2,],b partition_default=mps:"} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, args string) {

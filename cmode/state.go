@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -17,12 +18,14 @@ const maxFileSize = 4 << 20
 // state is the folder /run/gpu_cmode. docs/design.md describes its files.
 type state struct {
 	dir string
+	// ended has the steps that this process is releasing, by their folders or by "JOB.STEP."
+	ended *sync.Map
 	// The two calls by which a record changes, so that tests can stop a process at each.
 	rename func(from, to string) error
 	unlink func(path string) error
 }
 
-func newState(dir string) state { return state{dir, os.Rename, os.Remove} }
+func newState(dir string) state { return state{dir, new(sync.Map), os.Rename, os.Remove} }
 
 // check returns an error unless the folder is absent or root's alone. After it, nobody
 // else can have put a link on any path below.
@@ -36,13 +39,14 @@ func (s state) check() error {
 	if err := unix.Stat(filepath.Dir(s.dir), &parent); err != nil {
 		return fmt.Errorf("%s: %w", filepath.Dir(s.dir), err)
 	}
+	const cure = "once no job uses a GPU, remove it and run gpu-cmode reset"
 	switch {
 	case dir.Mode&unix.S_IFMT != unix.S_IFDIR:
-		return fmt.Errorf("%s must be a folder, not a link or a file: remove it", s.dir)
-	case int(dir.Uid) != os.Geteuid():
-		return fmt.Errorf("%s must be owned by root, but is owned by uid %d: remove it", s.dir, dir.Uid)
+		return fmt.Errorf("%s must be a folder, not a link or a file: %s", s.dir, cure)
+	case dir.Uid != 0 && int(dir.Uid) != os.Geteuid():
+		return fmt.Errorf("%s must be owned by root, but is owned by uid %d: %s", s.dir, dir.Uid, cure)
 	case dir.Mode&0o077 != 0:
-		return fmt.Errorf("%s must have mode 0700, but has %04o: remove it", s.dir, dir.Mode&0o7777)
+		return fmt.Errorf("%s must have mode 0700, but has %04o: %s", s.dir, dir.Mode&0o7777, cure)
 	case parent.Mode&0o022 != 0 && parent.Mode&unix.S_ISVTX == 0:
 		return fmt.Errorf("%s must be writable by root alone, but has mode %04o: chmod 755 it", filepath.Dir(s.dir), parent.Mode&0o7777)
 	}
@@ -133,10 +137,13 @@ func (s state) write(path string, v any) error {
 	if closeErr := file.Close(); err == nil {
 		err = closeErr
 	}
-	if err != nil {
-		return err
+	if err == nil {
+		err = s.rename(path+".new", path)
 	}
-	return s.rename(path+".new", path)
+	if err != nil {
+		_ = os.Remove(path + ".new")
+	}
+	return err
 }
 
 // remove undoes write, and clears away what a killed write left.

@@ -5,30 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"github.com/NVIDIA/go-nvml/pkg/dl"
 	nv "github.com/NVIDIA/go-nvml/pkg/nvml"
 
 	"gpu_cmode/cmode"
 )
-
-const library = "libnvidia-ml.so.1"
-
-// ErrNoDriver says that the library or the kernel's module is missing.
-var ErrNoDriver = errors.New("no NVIDIA driver")
-
-// go-nvml binds late, and calling a symbol that the library lacks kills the process.
-var required = []string{
-	"nvmlInit_v2",
-	"nvmlErrorString",
-	"nvmlDeviceGetCount_v2",
-	"nvmlDeviceGetHandleByIndex_v2",
-	"nvmlDeviceGetHandleByUUID",
-	"nvmlDeviceGetMinorNumber",
-	"nvmlDeviceGetUUID",
-	"nvmlDeviceGetComputeMode",
-	"nvmlDeviceSetComputeMode",
-}
 
 var modes = map[cmode.Mode]nv.ComputeMode{
 	cmode.Shared:     nv.COMPUTEMODE_DEFAULT,
@@ -39,49 +22,22 @@ var modes = map[cmode.Mode]nv.ComputeMode{
 // Driver is the host's NVIDIA driver. Its zero value is ready: NVML starts at the first
 // call, and ends with the process.
 type Driver struct {
-	once sync.Once
-	lib  *dl.DynamicLibrary
-	err  error
-}
+	Folders []string // to look for the library in, before the system's
 
-func (d *Driver) start() error {
-	d.once.Do(func() {
-		// Open the library ourselves first: go-nvml's Init drops the loader's words.
-		d.lib = dl.New(library, dl.RTLD_LAZY|dl.RTLD_GLOBAL)
-		if err := d.lib.Open(); err != nil {
-			d.err = fmt.Errorf("%w: %w", ErrNoDriver, err)
-			return
-		}
-		for _, symbol := range required {
-			if d.err = d.need(symbol); d.err != nil {
-				return
-			}
-		}
-		ret := nv.Init()
-		if d.err = failure("nvmlInit", ret); ret == nv.ERROR_DRIVER_NOT_LOADED {
-			d.err = fmt.Errorf("%w: %w", ErrNoDriver, d.err)
-		}
-	})
-	return d.err
-}
+	mu      sync.Mutex
+	lib     *dl.DynamicLibrary
+	started bool
+	err     error
+	calls   atomic.Int32
 
-func (d *Driver) need(symbol string) error {
-	if d.lib.Lookup(symbol) != nil {
-		return fmt.Errorf("%s lacks %s: update the NVIDIA driver", library, symbol)
-	}
-	return nil
-}
-
-func failure(call string, ret nv.Return) error {
-	if ret == nv.SUCCESS {
-		return nil
-	}
-	return fmt.Errorf("%s: %w", call, ret)
+	indices, handles sync.Map // by UUID
 }
 
 // Count implements cmode.Driver.
 func (d *Driver) Count() (int, error) {
-	if err := d.start(); err != nil {
+	done, err := d.use()
+	defer done()
+	if err != nil {
 		return 0, err
 	}
 	count, ret := nv.DeviceGetCount()
@@ -90,7 +46,9 @@ func (d *Driver) Count() (int, error) {
 
 // Describe implements cmode.Driver.
 func (d *Driver) Describe(index int) (gpu cmode.GPU, err error) {
-	if err := d.start(); err != nil {
+	done, err := d.use()
+	defer done()
+	if err != nil {
 		return gpu, err
 	}
 	device, ret := nv.DeviceGetHandleByIndex(index)
@@ -105,6 +63,8 @@ func (d *Driver) Describe(index int) (gpu cmode.GPU, err error) {
 	if gpu.UUID, ret = device.GetUUID(); ret != nv.SUCCESS {
 		return gpu, failure("nvmlDeviceGetUUID", ret)
 	}
+	d.indices.Store(gpu.UUID, index)
+	d.handles.Store(gpu.UUID, device)
 	if d.need("nvmlDeviceGetMigMode") == nil { // else the driver is older than MIG
 		current, _, ret := device.GetMigMode()
 		if ret != nv.SUCCESS && ret != nv.ERROR_NOT_SUPPORTED {
@@ -115,30 +75,50 @@ func (d *Driver) Describe(index int) (gpu cmode.GPU, err error) {
 	return gpu, nil
 }
 
-func (d *Driver) device(uuid string) (nv.Device, error) {
-	if err := d.start(); err != nil {
-		return nil, err
+// with calls work for a GPU. It goes by index, since NVML's own lookup by UUID may wake
+// every GPU, and fails if any is lost.
+func (d *Driver) with(uuid string, work func(nv.Device) error) error {
+	done, err := d.use()
+	defer done()
+	if err != nil {
+		return err
 	}
-	device, ret := nv.DeviceGetHandleByUUID(uuid)
-	return device, failure("nvmlDeviceGetHandleByUUID", ret)
+	if device, ok := d.handles.Load(uuid); ok {
+		return work(device.(nv.Device))
+	}
+	count, err := d.Count()
+	index, _ := d.indices.LoadOrStore(uuid, 0)
+	for i := range count {
+		_, trouble := d.Describe((index.(int) + i) % count)
+		if device, ok := d.handles.Load(uuid); ok {
+			return work(device.(nv.Device))
+		}
+		if err == nil && !errors.Is(trouble, cmode.ErrFenced) {
+			err = trouble
+		}
+	}
+	if err == nil {
+		err = errors.New("the driver lists no such GPU")
+	}
+	return err
 }
 
 // Mode implements cmode.Driver.
-func (d *Driver) Mode(uuid string) (cmode.Mode, error) {
-	device, err := d.device(uuid)
-	if err != nil {
-		return "", err
-	}
-	number, ret := device.GetComputeMode()
-	if ret != nv.SUCCESS {
-		return "", failure("nvmlDeviceGetComputeMode", ret)
-	}
-	for mode, n := range modes {
-		if n == number {
-			return mode, nil
+func (d *Driver) Mode(uuid string) (found cmode.Mode, err error) {
+	err = d.with(uuid, func(device nv.Device) error {
+		number, ret := device.GetComputeMode()
+		if ret != nv.SUCCESS {
+			return failure("nvmlDeviceGetComputeMode", ret)
 		}
-	}
-	return "", fmt.Errorf("the driver reports compute mode %d, which gpu_cmode does not know", number)
+		for mode, n := range modes {
+			if n == number {
+				found = mode
+				return nil
+			}
+		}
+		return fmt.Errorf("the driver reports compute mode %d, which gpu_cmode does not know", number)
+	})
+	return found, err
 }
 
 // SetMode implements cmode.Driver.
@@ -147,23 +127,21 @@ func (d *Driver) SetMode(uuid string, mode cmode.Mode) error {
 	if !ok {
 		return errors.New("no such compute mode")
 	}
-	device, err := d.device(uuid)
-	if err != nil {
-		return err
-	}
-	return failure("nvmlDeviceSetComputeMode", device.SetComputeMode(number))
+	return d.with(uuid, func(device nv.Device) error {
+		return failure("nvmlDeviceSetComputeMode", device.SetComputeMode(number))
+	})
 }
 
 // Persistent reports whether a GPU is in persistence mode, without which the driver may
 // forget an idle GPU's compute mode.
-func (d *Driver) Persistent(uuid string) (bool, error) {
-	device, err := d.device(uuid)
-	if err == nil {
-		err = d.need("nvmlDeviceGetPersistenceMode")
-	}
-	if err != nil {
-		return false, err
-	}
-	state, ret := device.GetPersistenceMode()
-	return state == nv.FEATURE_ENABLED, failure("nvmlDeviceGetPersistenceMode", ret)
+func (d *Driver) Persistent(uuid string) (on bool, err error) {
+	err = d.with(uuid, func(device nv.Device) error {
+		if err := d.need("nvmlDeviceGetPersistenceMode"); err != nil {
+			return err
+		}
+		state, ret := device.GetPersistenceMode()
+		on = state == nv.FEATURE_ENABLED
+		return failure("nvmlDeviceGetPersistenceMode", ret)
+	})
+	return on, err
 }

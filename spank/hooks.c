@@ -4,79 +4,93 @@
  */
 #include "plugin.h"
 
-#include <unistd.h>
-
 SPANK_PLUGIN(gpu_cmode, 1)
+
+#define HOOK ((struct hook){sp, ac, av})
 
 static bool on_submit_host(void)
 {
 	return spank_context() == S_CTX_LOCAL || spank_context() == S_CTX_ALLOCATOR;
 }
 
+/* With no verdict, as under a low "ulimit -v", a submit host leaves the request to the node. */
+static bool worker_refuses(struct hook h, const char *verb)
+{
+	struct reply reply = {.ms_left = FIRST_WAIT_MS};
+
+	run_worker(h, verb, &reply);
+	if (!on_submit_host())
+		report_no_verdict(&reply);
+	return reply.verdict == VERDICT_FAIL;
+}
+
 int slurm_spank_init(spank_t sp, int ac, char **av)
 {
 	if (on_submit_host() || spank_remote(sp) == 1)
-		register_option(sp, ac, av);
+		register_option(HOOK);
 	if (spank_remote(sp) == 1)
-		note_early_request(sp);
+		keep_lua_option(HOOK);
 	return 0;
 }
 
 int slurm_spank_init_post_opt(spank_t sp, int ac, char **av)
 {
-	if (on_submit_host())
-		submit(sp, ac, av);
-	else if (spank_remote(sp) == 1)
-		step_begin(sp, ac, av);
+	if (on_submit_host()) {
+		if (has_request(HOOK) && worker_refuses(HOOK, "check"))
+			exit(1);
+		pass_request_on(HOOK);
+	} else if (spank_remote(sp) == 1) {
+		step_begin(HOOK);
+	}
 	return 0;
 }
 
 int slurm_spank_task_post_fork(spank_t sp, int ac, char **av)
 {
-	step_task_placed(sp, ac, av);
+	step_task_placed(HOOK);
 	return 0;
 }
 
 int slurm_spank_task_init_privileged(spank_t sp, int ac, char **av)
 {
 	/* This is the task's own process. Under "optional", Slurm would ignore a -1. */
-	if (!step_claim(sp, ac, av))
+	if (!step_claim(HOOK))
 		_exit(1);
+	return 0;
+}
+
+int slurm_spank_task_init(spank_t sp, int ac, char **av)
+{
+	name_gpus(HOOK);
 	return 0;
 }
 
 int slurm_spank_task_exit(spank_t sp, int ac, char **av)
 {
-	step_task_exited(sp, ac, av);
+	step_task_exited(HOOK);
 	return 0;
 }
 
 int slurm_spank_exit(spank_t sp, int ac, char **av)
 {
-	step_release(sp, ac, av);
+	step_release(HOOK);
 	return 0;
-}
-
-static enum verdict job_script(spank_t sp, const char *verb, int ac, char **av)
-{
-	struct call call = {0};
-	struct reply reply;
-
-	describe(&call, sp, ac, av);
-	run_worker(sp, verb, &call, &reply);
-	return reply.verdict;
 }
 
 int slurm_spank_job_prolog(spank_t sp, int ac, char **av)
 {
-	if (has_request(sp))
-		job_script(sp, "prolog", ac, av);
+	bool work = has_request(HOOK);
+
+	for (int i = 0; i < ac; i++)
+		work |= !strncasecmp(av[i], "partition_default=", 18) && getenv("SLURM_JOB_GPUS");
+	if (work)
+		worker_refuses(HOOK, "prolog");
 	return 0;
 }
 
 int slurm_spank_job_epilog(spank_t sp, int ac, char **av)
 {
-	if (!job_is_noted(sp) && !any_step_ended())
-		return 0;
-	return job_script(sp, "epilog", ac, av) == VERDICT_FAIL ? -1 : 0;
+	bool work = has_note(HOOK, "job") || has_note(HOOK, "default") || any_step_ended();
+
+	return work && worker_refuses(HOOK, "epilog") ? -1 : 0;
 }

@@ -10,12 +10,13 @@ import (
 	"os"
 	"unsafe"
 
+	"gpu_cmode/cmode"
 	"gpu_cmode/internal/hook"
 	"gpu_cmode/nvml"
 )
 
-// replyFD is REPLY_FD in plugin.h. Standard output would also carry whatever NVML prints.
-const replyFD = 3
+// hooks is WORKER_FD in plugin.h. Standard output would also carry whatever NVML prints.
+var hooks = os.NewFile(3, "hooks")
 
 var version = "unknown" // set by the Makefile
 
@@ -29,7 +30,7 @@ func runWorker(argc C.int, argv **C.char) {
 		fmt.Println("gpu_cmode", version)
 		return
 	}
-	hook.Serve(words, os.NewFile(replyFD, "reply"), "", &nvml.Driver{})
+	hook.Serve(words, hooks, "", func(site cmode.Settings) cmode.Driver { return &nvml.Driver{Folders: site.NvidiaPath} })
 }
 
 func main() {}

@@ -3,67 +3,76 @@
 #define GPU_CMODE_PLUGIN_H
 
 #define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
 #include <stdbool.h>
-#include <stddef.h>
 #include <stdint.h>
-#include <sys/types.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
 
 #include <slurm/spank.h>
 
 #define PREFIX "gpu_cmode: "
-#define STATE_DIR "/run/gpu_cmode"
-#define STEPS_DIR STATE_DIR "/steps"
-#define REQUEST_VAR "SLURM_GPU_CMODE"
 #define EXTERN_STEP 0xfffffffcu
-#define REPLY_FD 3
-#define MAX_VALUE 1024 /* bytes of a value that reach the worker */
-#define MAX_DEVICES 255
+#define WORKER_FD 3
+#define MAX_VALUE 1024 /* bytes of a variable that reach the worker */
+#define MAX_LINE 16384
+#define FIRST_WAIT_MS 30000 /* until the worker names its own deadline */
 
-/* A worker's command line. */
-struct call {
-	char **words;
-	size_t count;
-	bool broken; /* out of memory */
+/* What Slurm passes to a hook. */
+struct hook {
+	spank_t sp;
+	int ac;
+	char **av;
 };
 
-enum verdict { NO_VERDICT, VERDICT_OK, VERDICT_FAIL };
-
-/* What a worker said, beyond the lines that have been handed to Slurm. */
+/* One exchange with a worker. */
 struct reply {
-	enum verdict verdict;
-	bool detach;
-	bool skip;
-	char hold[128];
-	char watch[MAX_DEVICES][24];
-	size_t watched;
-	char repeat[4096]; /* the lines that hold for a sibling task too */
+	enum { NO_VERDICT, VERDICT_OK, VERDICT_FAIL } verdict;
+	int ms_left;
+	bool deadline_is_final;
+	bool detach;	  /* the worker goes on after its verdict */
+	bool wants_child; /* it needs a process in this task's cgroups */
 };
+
+/* channel.c */
+int open_channel(int ends[2]);
+bool wait_for(int fd, short events, int *ms_left);
+bool send_line(int to, const char *line, int fd, int *ms_left);
+ssize_t receive_line(int from, char line[MAX_LINE], int *fd, int flags);
 
 /* request.c */
-void register_option(spank_t sp, int ac, char **av);
-void note_early_request(spank_t sp);
-bool has_request(spank_t sp);
-void describe(struct call *call, spank_t sp, int ac, char **av);
-void submit(spank_t sp, int ac, char **av);
-
-/* step.c */
-void step_begin(spank_t sp, int ac, char **av);
-void step_task_placed(spank_t sp, int ac, char **av);
-bool step_claim(spank_t sp, int ac, char **av);
-void step_task_exited(spank_t sp, int ac, char **av);
-void step_release(spank_t sp, int ac, char **av);
-bool job_is_noted(spank_t sp);
-bool any_step_ended(void);
-
-/* worker.c */
-void add_word(struct call *call, const char *format, ...) __attribute__((format(printf, 2, 3)));
-void run_worker(spank_t sp, const char *verb, struct call *call, struct reply *reply);
-int64_t now_ms(void);
-bool readable_by(int fd, int64_t deadline);
+void register_option(struct hook h);
+void keep_lua_option(struct hook h);
+void pass_request_on(struct hook h);
+bool has_request(struct hook h);
+bool job_var(struct hook h, const char *name, char value[MAX_VALUE + 1]);
+const char *node_name(void);
+void describe(FILE *words, struct hook h);
 
 /* reply.c */
-const char *node_name(void);
-size_t obey(spank_t sp, char *lines, struct reply *reply, int64_t *deadline);
-void obey_failure(spank_t sp, struct reply *reply, const char *cause);
+void apply_reply(struct hook h, int from, char *line, struct reply *reply);
+void report_no_verdict(const struct reply *reply);
+void name_gpus(struct hook h);
+
+/* worker.c */
+pid_t start_worker(struct hook h, const char *verb, int fd);
+void ask_worker(struct hook h, int channel, const char *line, struct reply *reply);
+void reap_worker(pid_t pid, struct reply *reply);
+void run_worker(struct hook h, const char *verb, struct reply *reply);
+
+/* step.c */
+void step_begin(struct hook h);
+void step_task_placed(struct hook h);
+bool step_claim(struct hook h);
+void step_task_exited(struct hook h);
+void step_release(struct hook h);
+
+/* state.c */
+bool has_note(struct hook h, const char *kind);
+bool any_step_ended(void);
 
 #endif

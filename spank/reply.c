@@ -1,81 +1,76 @@
-/* Hands the lines of a worker's reply to Slurm. docs/design.md lists them. */
+/* Does what the lines of a worker's reply say. docs/design.md lists them. */
 #include "plugin.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
+static char *gpu_names;
 
-/* From slurmstepd's own environment, not the job's. */
-const char *node_name(void)
+/* "/dev/nvidia0 /dev/nvidia1" gets "0 1 ": the errno for each. access() does not wake a GPU. */
+static void probe(int worker, char *paths, struct reply *reply)
 {
-	static char host[256];
+	char answer[MAX_LINE] = "";
+	size_t used = 0;
 
-	if (getenv("SLURMD_NODENAME"))
-		return getenv("SLURMD_NODENAME");
-	gethostname(host, sizeof(host) - 1);
-	return host;
+	for (char *path; (path = strsep(&paths, " ")) && used + 16 < sizeof(answer);)
+		used += sprintf(answer + used, "%d ", access(path, R_OK | W_OK) ? errno : 0);
+	send_line(worker, answer, -1, &reply->ms_left);
 }
 
-static void keep(struct reply *reply, const char *kind, const char *text)
+void apply_reply(struct hook h, int from, char *line, struct reply *reply)
 {
-	size_t used = strlen(reply->repeat);
+	char *text = strsep(&line, "\n");
+	const char *kind = strsep(&text, " ");
 
-	if (used + strlen(kind) + strlen(text) + sizeof(" \nfail\n") < sizeof(reply->repeat))
-		sprintf(reply->repeat + used, "%s %s\n", kind, text);
-}
-
-static void obey_line(spank_t sp, const char *kind, char *text, struct reply *reply, int64_t *deadline)
-{
-	if (!strcmp(kind, "deadline") && deadline) {
-		*deadline = now_ms() + atoi(text);
+	reply->wants_child = !strcmp(kind, "child");
+	if (!text) {
+		reply->detach = !strcmp(kind, "detach");
+		if (!strcmp(kind, "ok") || reply->detach)
+			reply->verdict = VERDICT_OK;
+		else if (!strcmp(kind, "fail"))
+			reply->verdict = VERDICT_FAIL;
+	} else if (!strcmp(kind, "deadline") && !reply->deadline_is_final) {
+		reply->ms_left = atoi(text);
 	} else if (!strcmp(kind, "log")) {
 		slurm_info(PREFIX "%s", text);
 	} else if (!strcmp(kind, "warn")) {
 		slurm_spank_log(PREFIX "%s", text);
 	} else if (!strcmp(kind, "error")) {
-		keep(reply, kind, text);
 		slurm_error(PREFIX "%s", text);
 	} else if (!strcmp(kind, "set") && strchr(text, '=')) {
-		keep(reply, kind, text);
 		kind = strsep(&text, "=");
-		spank_setenv(sp, kind, text, 1);
+		spank_setenv(h.sp, kind, text, 1);
+	} else if (!strcmp(kind, "unset") && spank_remote(h.sp) == 1) {
+		spank_unsetenv(h.sp, text);
 	} else if (!strcmp(kind, "unset")) {
-		spank_unsetenv(sp, text);
-	} else if (!strcmp(kind, "hold")) {
-		snprintf(reply->hold, sizeof(reply->hold), "%s", text);
-	} else if (!strcmp(kind, "watch") && reply->watched < MAX_DEVICES) {
-		snprintf(reply->watch[reply->watched++], sizeof(*reply->watch), "%s", text);
-	} else if (!strcmp(kind, "skip")) {
-		reply->skip = true;
-	} else if (!strcmp(kind, "ok") || !strcmp(kind, "detach")) {
-		reply->verdict = VERDICT_OK;
-		reply->detach = !strcmp(kind, "detach");
-	} else if (!strcmp(kind, "fail")) {
-		reply->verdict = VERDICT_FAIL;
+		unsetenv(text);
+	} else if (!strcmp(kind, "probe")) {
+		probe(from, text, reply);
+	} else if (!strcmp(kind, "gpus")) {
+		gpu_names = strdup(text);
 	}
 }
 
-/* Obeys the whole lines in a string, and returns how many bytes they took. */
-size_t obey(spank_t sp, char *lines, struct reply *reply, int64_t *deadline)
+void report_no_verdict(const struct reply *reply)
 {
-	char *line = lines, *end;
-
-	for (; (end = strchr(line, '\n')); line = end + 1) {
-		char *text = line;
-
-		*end = '\0';
-		strsep(&text, " ");
-		obey_line(sp, line, text ? text : end, reply, deadline);
-	}
-	return line - lines;
+	if (reply->verdict == NO_VERDICT)
+		slurm_error(PREFIX "%s: the worker %s", node_name(), reply->ms_left > 0 ? "died" : "did not answer in time");
 }
 
-/* Says what a worker could not. */
-void obey_failure(spank_t sp, struct reply *reply, const char *cause)
+/*
+ * Slurm sets a task's CUDA_VISIBLE_DEVICES after the worker has spoken. Given the line
+ * "gpus A,B 2 A 3 B", this turns Slurm's "3" into "B", and what it cannot match into "A,B".
+ */
+void name_gpus(struct hook h)
 {
-	char text[512];
+	char slurms[MAX_VALUE + 1], list[MAX_VALUE + 3], entry[128], named[MAX_LINE] = "";
+	const char *all = strsep(&gpu_names, " "), *key, *name;
 
-	snprintf(text, sizeof(text), "%s: %s", node_name(), cause);
-	obey_line(sp, "error", text, reply, NULL);
+	if (!all)
+		return;
+	job_var(h, "CUDA_VISIBLE_DEVICES", slurms);
+	snprintf(list, sizeof(list), ",%s,", slurms);
+	while ((key = strsep(&gpu_names, " ")) && (name = strsep(&gpu_names, " "))) {
+		snprintf(entry, sizeof(entry), ",%s,", key);
+		if (strstr(list, entry))
+			strcat(strcat(named, ","), name); /* shorter than the line that it is from */
+	}
+	spank_setenv(h.sp, "CUDA_VISIBLE_DEVICES", *named ? named + 1 : all, 1);
 }

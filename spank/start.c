@@ -8,11 +8,9 @@
 #include "plugin.h"
 
 #include <dirent.h>
-#include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "_cgo_export.h"
 
@@ -34,7 +32,7 @@ static void close_inherited(void)
 	while ((entry = readdir(fds))) {
 		int fd = atoi(entry->d_name);
 
-		if (fd > REPLY_FD && fd != dirfd(fds))
+		if (fd > WORKER_FD && fd != dirfd(fds))
 			close(fd);
 	}
 	closedir(fds);
@@ -45,6 +43,8 @@ HIDDEN int main(int argc, char **argv, char **envp)
 	const struct rlimit no_core = {0, 0};
 
 	close_inherited();
+	/* An MPS daemon would keep it open for good. */
+	fcntl(WORKER_FD, F_SETFD, FD_CLOEXEC);
 	umask(077);
 	/* A limit alone does not stop a core_pattern that is a pipe. */
 	if (chdir("/") || setrlimit(RLIMIT_CORE, &no_core) || prctl(PR_SET_DUMPABLE, 0))

@@ -1,210 +1,158 @@
-/* A step's life in slurmstepd: its lock, its tasks' claims, its release. */
+/*
+ * A step's life in slurmstepd and in its tasks. Under contain_spank some hooks run in a
+ * child that shares our memory, but has copies of our descriptors. So slurmstepd keeps
+ * just one, the channel, and two others wait unread inside it, where any hook can take
+ * them out: first the worker's end of the channel, and later the step's lock.
+ */
 #include "plugin.h"
 
-#include <dirent.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <stdio.h>
-#include <string.h>
-#include <sys/file.h>
-#include <sys/ioctl.h>
-#include <sys/stat.h>
-#include <unistd.h>
+#include <signal.h>
+#include <sys/prctl.h>
 
-/* A backstop: a parent that fails to place its tasks kills them, or closes the pipe. */
-#define PLACEMENT_MS (300 * 1000)
+#define RELEASE_TRIES 3
 
 static struct {
-	bool active; /* a request, and perhaps a GPU */
-	bool is_extern;
-	int folder; /* locked while the step is live */
-	int placed[2];
+	bool active, is_extern;
+	bool asked; /* else the worker only tidies up, and a task can run without it */
+	int channel;
+	pid_t worker;
 	uint32_t tasks, exited;
 	int last_exited;
-	struct reply begun;
-} step = {.folder = -1, .placed = {-1, -1}, .last_exited = -1};
+	struct reply release;
+} step = {.channel = -1, .last_exited = -1, .release.ms_left = 5000};
 
-static void close_once(int *fd)
+void step_begin(struct hook h)
 {
-	if (*fd >= 0)
-		close(*fd);
-	*fd = -1;
-}
-
-static void run(spank_t sp, const char *verb, int ac, char **av, struct reply *reply)
-{
-	struct call call = {0};
-
-	describe(&call, sp, ac, av);
-	if (step.folder >= 0)
-		add_word(&call, "folder=%s", step.begun.hold);
-	run_worker(sp, verb, &call, reply);
-}
-
-/* The folder gets its name only when locked, or an epilog could take the step for ended. */
-static void hold(const char *name)
-{
-	char hidden[256], path[256];
-
-	snprintf(hidden, sizeof(hidden), STEPS_DIR "/.%s", name);
-	snprintf(path, sizeof(path), STEPS_DIR "/%s", name);
-	if (!mkdir(hidden, 0700))
-		step.folder = open(hidden, O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-	if (step.folder < 0 || flock(step.folder, LOCK_EX | LOCK_NB) || rename(hidden, path)) {
-		slurm_error(PREFIX "%s: cannot lock %s: %s", node_name(), path, strerror(errno));
-		close_once(&step.folder);
-		rmdir(hidden);
-	}
-}
-
-void step_begin(spank_t sp, int ac, char **av)
-{
+	char pipes[MAX_VALUE + 1];
+	int ends[2], no_wait = 0;
 	uint32_t id = 0;
 
 	if (step.active)
 		return; /* the plugin is listed twice */
-	spank_get_item(sp, S_JOB_STEPID, &id);
-	spank_get_item(sp, S_JOB_LOCAL_TASK_COUNT, &step.tasks);
+	spank_get_item(h.sp, S_JOB_STEPID, &id);
+	spank_get_item(h.sp, S_JOB_LOCAL_TASK_COUNT, &step.tasks);
 	step.is_extern = id == EXTERN_STEP;
 	if (!step.is_extern)
-		spank_unsetenv(sp, "SLURM_STEP_GPU_CMODE");
-	if (step.is_extern ? !job_is_noted(sp) : !has_request(sp))
+		spank_unsetenv(h.sp, "SLURM_STEP_GPU_CMODE");
+	step.asked = (step.is_extern ? has_note(h, "job") : has_request(h)) || has_note(h, "default");
+	job_var(h, "CUDA_MPS_PIPE_DIRECTORY", pipes);
+	step.active = step.asked || strstr(pipes, "/dev/shm/gpu_cmode.") == pipes || any_step_ended();
+	if (!step.active || open_channel(ends))
 		return;
-
-	run(sp, "begin", ac, av, &step.begun);
-	step.active = !step.begun.skip;
-	if (*step.begun.hold)
-		hold(step.begun.hold);
-	if (step.active && pipe2(step.placed, O_CLOEXEC))
-		slurm_error(PREFIX "%s: pipe: %s", node_name(), strerror(errno));
+	step.channel = ends[0];
+	send_line(ends[1], "end", ends[1], &no_wait);
+	close(ends[1]);
 }
 
-void step_task_placed(spank_t sp, int ac, char **av)
+static bool claim(struct hook h, int task)
 {
-	struct reply reply;
-	int task = 0;
+	struct reply reply = {.ms_left = FIRST_WAIT_MS};
+	char line[32];
 
-	if (!step.active)
+	snprintf(line, sizeof(line), "task %d", task);
+	ask_worker(h, step.channel, line, &reply);
+	if (step.asked)
+		report_no_verdict(&reply);
+	return reply.verdict == VERDICT_OK || !step.asked;
+}
+
+void step_task_placed(struct hook h)
+{
+	int task = 0, end, ms_left = FIRST_WAIT_MS;
+	char line[MAX_LINE];
+
+	if (!step.active || (step.is_extern && step.worker))
 		return;
-	if (step.is_extern) {
-		run(sp, "claim-job", ac, av, &reply);
-		return;
+	/* Not earlier: only now is slurmstepd kept away from other jobs' GPUs. */
+	if (!step.worker && receive_line(step.channel, line, &end, 0) > 0) {
+		step.worker = start_worker(h, "step", end);
+		close(end);
 	}
-	/* Slurm places the tasks in order, and none can run before the last is placed. */
-	spank_get_item(sp, S_TASK_ID, &task);
-	if ((uint32_t)task + 1 == step.tasks && TEMP_FAILURE_RETRY(write(step.placed[1], "", 1)) < 0)
-		slurm_error(PREFIX "%s: cannot wake the tasks: %s", node_name(), strerror(errno));
+	/* Slurm places the tasks in order. Until then, they can use GPUs that are not their own. */
+	spank_get_item(h.sp, S_TASK_ID, &task);
+	if (step.is_extern || (uint32_t)task + 1 == step.tasks)
+		send_line(step.channel, "placed", -1, &ms_left);
+	if (step.is_extern && !claim(h, 0))
+		step_release(h);
 }
 
-static bool wait_until_placed(void)
+/* Slurm blocks or catches these until the program starts, and forgets those that came: scancel's too. */
+static void let_signals_act(void)
 {
-	int unread = 0;
+	static const int signals[] = {SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGPIPE, SIGALRM, SIGTERM, SIGPROF};
+	sigset_t set;
 
-	close_once(&step.placed[1]);
-	/* Nobody reads the byte, so every task sees it. */
-	return step.placed[0] >= 0 && readable_by(step.placed[0], now_ms() + PLACEMENT_MS) &&
-	       !ioctl(step.placed[0], FIONREAD, &unread) && unread;
+	sigemptyset(&set);
+	for (size_t i = 0; i < sizeof(signals) / sizeof(*signals); i++) {
+		signal(signals[i], SIG_DFL);
+		sigaddset(&set, signals[i]);
+	}
+	sigprocmask(SIG_UNBLOCK, &set, NULL);
+	prctl(PR_SET_NAME, "gpu_cmode"); /* proctrack/linuxproc signals nothing that is named slurmstepd */
 }
 
-/*
- * Tasks that may use the same of the watched files would get the same reply, so the first
- * runs a worker and keeps its reply here for the others. They sleep on the file's lock,
- * which the first holds no longer than its deadline.
- */
-static int open_shared_reply(void)
+bool step_claim(struct hook h)
 {
-	char name[MAX_DEVICES + 1] = "";
-	int fd;
-
-	if (step.folder < 0 || !step.begun.watched)
-		return -1;
-	for (size_t i = 0; i < step.begun.watched; i++)
-		name[i] = access(step.begun.watch[i], R_OK | W_OK) ? '0' : '1';
-	fd = openat(step.folder, name, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
-	if (fd >= 0 && TEMP_FAILURE_RETRY(flock(fd, LOCK_EX)))
-		close_once(&fd);
-	return fd;
-}
-
-bool step_claim(spank_t sp, int ac, char **av)
-{
-	struct reply reply = {0};
-	char kept[sizeof(reply.repeat)] = "";
-	int shared;
+	int task = 0;
+	bool ok;
 
 	if (!step.active)
 		return true;
-	/* Until then the task can use GPUs that are not its own. */
-	if (!wait_until_placed()) {
-		obey_failure(sp, &reply, "Slurm did not place the task in its cgroup");
-		return false;
-	}
-	shared = open_shared_reply();
-	if (shared >= 0 && read(shared, kept, sizeof(kept) - 1) > 0) {
-		close_once(&shared);
-		obey(sp, kept, &reply, NULL);
-	}
-	if (reply.verdict == NO_VERDICT)
-		run(sp, "claim", ac, av, &reply);
-	if (shared >= 0)
-		dprintf(shared, "%s%s", reply.repeat, reply.verdict == VERDICT_OK ? "ok\n" : "fail\n");
-	close_once(&shared);
-	return reply.verdict == VERDICT_OK;
+	step.active = false; /* in this task's copy */
+	let_signals_act();
+	spank_get_item(h.sp, S_TASK_ID, &task);
+	ok = claim(h, task);
+	close(step.channel);
+	return ok;
 }
 
-void step_task_exited(spank_t sp, int ac, char **av)
+void step_task_exited(struct hook h)
 {
-	int task = 0;
+	int task = 0, no_wait = 0;
+	char line[32];
 
-	spank_get_item(sp, S_TASK_ID, &task);
-	if (task == step.last_exited)
-		return; /* the plugin is listed twice */
+	spank_get_item(h.sp, S_TASK_ID, &task);
+	if (!step.active || task == step.last_exited)
+		return;
 	step.last_exited = task;
+	snprintf(line, sizeof(line), "exited %d", task);
 	/* Not left to the exit hook, which may run after srun has returned. */
 	if (++step.exited == step.tasks)
-		step_release(sp, ac, av);
+		step_release(h);
+	else
+		send_line(step.channel, line, -1, &no_wait);
 }
 
-void step_release(spank_t sp, int ac, char **av)
+/* The lock comes with the line "deadline MS", for all tries to release it together. */
+static bool holds_lock(struct hook h)
 {
-	struct reply reply;
+	char line[MAX_LINE];
 
-	if (!step.active || step.folder < 0)
-		return;
-	/* Not close(): under contain_spank this process has only a copy of the descriptor. */
-	flock(step.folder, LOCK_UN);
-	run(sp, "release", ac, av, &reply);
-	/* If the worker was killed, the exit hook tries once more. */
-	step.active = reply.verdict == NO_VERDICT;
-}
-
-bool job_is_noted(spank_t sp)
-{
-	char path[64];
-	uint32_t job = 0;
-
-	spank_get_item(sp, S_JOB_ID, &job);
-	snprintf(path, sizeof(path), STATE_DIR "/job%u", job);
-	return !access(path, F_OK);
-}
-
-/* A step's folder outlives its lock only while something of the step is left to mend. */
-bool any_step_ended(void)
-{
-	DIR *steps = opendir(STEPS_DIR);
-	struct dirent *entry;
-	bool ended = false;
-
-	if (!steps)
+	if (step.worker <= 0 || receive_line(step.channel, line, NULL, MSG_PEEK) <= 0)
 		return false;
-	while (!ended && (entry = readdir(steps))) {
-		int fd = -1;
+	apply_reply(h, -1, line, &step.release);
+	step.release.deadline_is_final = true;
+	return true;
+}
 
-		if (*entry->d_name != '.')
-			fd = openat(dirfd(steps), entry->d_name, O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-		ended = fd >= 0 && !flock(fd, LOCK_SH | LOCK_NB);
-		close_once(&fd);
+void step_release(struct hook h)
+{
+	struct reply *reply = &step.release;
+	char line[MAX_LINE];
+
+	if (!step.active)
+		return;
+	holds_lock(h);
+	if (step.worker > 0)
+		ask_worker(h, step.channel, "release", reply);
+	reap_worker(step.worker, reply);
+	/* Slurm's SIGKILL for the step can hit any worker. Another then works from the records. */
+	if (holds_lock(h)) {
+		for (int i = 0; i < RELEASE_TRIES && reply->verdict == NO_VERDICT && reply->ms_left > 0; i++)
+			run_worker(h, "release", reply);
+		report_no_verdict(reply);
 	}
-	closedir(steps);
-	return ended;
+	while (receive_line(step.channel, line, NULL, 0) > 0)
+		; /* drops the lock */
+	step.active = false;
 }

@@ -10,7 +10,7 @@ import (
 	"gpu_cmode/test/internal/rig"
 )
 
-// selfPortrait prints all that a task can tell about its surroundings, less what differs
+// selfPortrait prints all that a task can tell about its surroundings, except what differs
 // from one job to the next.
 const selfPortrait = `#!/bin/bash
 ulimit -a; umask; ls /proc/self/fd
@@ -56,7 +56,7 @@ func TestPromiseJobWithoutRequestStartsNoWorker(t *testing.T) {
 	r := rig.Own(t, cluster.Options{Conf: []string{"PrologFlags=contain"}})
 	spyOn(r, r.Login, r.N1, r.N2)
 	neighbour := r.Hold("bob", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=shared hold a")
-	require.Equal(t, []string{"begin", "claim"}, r.N1.WorkerVerbs())
+	require.Equal(t, []string{"step"}, r.N1.WorkerVerbs())
 	calls := r.N1.Calls("")
 
 	r.N1.SetModes("SPSE")
@@ -67,7 +67,7 @@ func TestPromiseJobWithoutRequestStartsNoWorker(t *testing.T) {
 
 	assert.Equal(t, "SPSE", r.N1.Modes())
 	assert.Equal(t, calls, r.N1.Calls(""))
-	assert.Equal(t, []string{"begin", "claim"}, r.N1.WorkerVerbs())
+	assert.Equal(t, []string{"step"}, r.N1.WorkerVerbs())
 	assert.Equal(t, []string{"check"}, r.Login.WorkerVerbs())
 	assert.Empty(t, r.N2.WorkerVerbs())
 	assert.NoDirExists(t, r.N2.Path("/run/gpu_cmode"))
@@ -114,9 +114,9 @@ func TestWorkerIsClean(t *testing.T) {
 	job := r.Login.Start("alice", "umask 0; LD_LIBRARY_PATH=/cluster/home srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q")
 	r.Until("the worker is in the driver", func() bool { return r.N1.Calls("nvmlInit") == 1 })
 	pid := r.N1.Workers()[0]
-	assert.Equal(t, lines("0", "/", "Umask:\t0077", "0", "/dev/null", "/run/gpu_cmode/gpu0.lock"),
+	assert.Equal(t, lines("0", "/", "Umask:\t0077", "0", "/dev/null"),
 		r.Admin(r.N1, "cd /proc/"+pid+`; wc -c <environ; readlink cwd; grep Umask status; awk '/core file/ {print $6}' limits
-			readlink fd/* | grep -vE '^(pipe|anon_inode):|^/driver/|^/sys/fs/cgroup/' | sort -u`))
+			readlink fd/* | grep -vE '^(socket|anon_inode):|^/driver/|^/sys/fs/cgroup/' | sort -u`))
 	r.Admin(r.N1, "for signal in TERM INT HUP QUIT USR1 USR2 ALRM TSTP XCPU; do kill -$signal "+pid+"; done")
 	r.N1.Faults()
 	assert.Equal(t, shared, job.Wait().Out)

@@ -1,12 +1,14 @@
 package test
 
 import (
+	"cmp"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"gpu_cmode/cmode"
 	"gpu_cmode/test/internal/cluster"
 	"gpu_cmode/test/internal/rig"
 )
@@ -48,17 +50,30 @@ func TestSbatchSallocAndDirectivesTakeTheOption(t *testing.T) {
 func TestHelpNamesTheSiteDefault(t *testing.T) {
 	r := rig.Usual(t)
 	for args, ending := range map[string]string{
-		"":                          "exclusive",
-		"default=shared":            "shared",
-		"DEFAULT=Prohibited\r":      "prohibited",
-		"default=exclusive_process": "exclusive",
-		"default=previous":          "the GPU's previous mode",
+		"":                          "is exclusive",
+		"default=shared":            "is shared",
+		"DEFAULT=Prohibited\r":      "is prohibited",
+		"default=exclusive_process": "is exclusive",
+		"default=Exclusive-Process allow=MPS,shared": "is exclusive",
+		"default=previous":                           "is the GPU's previous mode",
+		"default=shared node_default=exclusive:mps1": "depends on where the job runs",
+		"Partition_Default=shared:Viz":               "depends on where the job runs",
 	} {
+		// The help is written in C, and must agree with the rules.
+		settings, err := cmode.ParseSettings(strings.Split(args, " "))
+		require.NoError(t, err)
+		if !strings.HasPrefix(ending, "depends") {
+			require.Contains(t, ending, cmp.Or(string(settings.Default), "previous"))
+		}
+		modes := "shared|exclusive|prohibited"
+		if _, err := settings.Request("mps"); err == nil {
+			modes += "|mps"
+		}
 		r.Plugstack("required gpu_cmode.so " + args)
 		for _, command := range []string{"srun", "sbatch", "salloc"} {
 			help := strings.Join(strings.Fields(r.Run(command+" --help").Out), " ")
-			assert.Contains(t, help, "--gpu_cmode=<shared|exclusive|prohibited> Put the job's GPUs in this "+
-				"compute mode while it runs. Default is "+ending+" ", args)
+			assert.Contains(t, help, "--gpu_cmode=<"+modes+"> Put the job's GPUs in this "+
+				"compute mode while it runs. Default "+ending+" ", args)
 		}
 	}
 }

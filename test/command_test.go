@@ -22,24 +22,25 @@ func TestStatusShowsHoldersAndMarksWrongModes(t *testing.T) {
 		"/dev/nvidia2  GPU-n1-2  none (MIG)                      -",
 	), r.Admin(r.N1, "gpu-cmode status"))
 	assert.JSONEq(t, `{"gpus": [
-		{"device": "/dev/nvidia0", "uuid": "GPU-n1-0", "mig": false, "mode": "prohibited", "expected": "prohibited", "ok": true, "error": "",
+		{"device": "/dev/nvidia0", "uuid": "GPU-n1-0", "mig": false, "mode": "prohibited", "expected": "prohibited", "ok": true, "error": "", "mps": null,
 		 "holders": [{"job": 1, "step": "0", "user": "alice", "mode": "prohibited"}, {"job": 1, "step": "batch", "user": "alice", "mode": "shared"}]},
-		{"device": "/dev/nvidia1", "uuid": "GPU-n1-1", "mig": false, "mode": "shared", "expected": "exclusive", "ok": false, "error": "", "holders": []},
-		{"device": "/dev/nvidia2", "uuid": "GPU-n1-2", "mig": true, "mode": "", "expected": "", "ok": true, "error": "", "holders": []}
+		{"device": "/dev/nvidia1", "uuid": "GPU-n1-1", "mig": false, "mode": "shared", "expected": "exclusive", "ok": false, "error": "", "mps": null, "holders": []},
+		{"device": "/dev/nvidia2", "uuid": "GPU-n1-2", "mig": true, "mode": "", "expected": "", "ok": true, "error": "", "mps": null, "holders": []}
 	]}`, r.Admin(r.N1, "gpu-cmode status --json"))
 	r.N1.SetModes("PEE")
 	r.Continue("a")
 }
 
-func TestResetSparesHeldGPUs(t *testing.T) {
+func TestResetGivesAHeldGPUItsHoldersMode(t *testing.T) {
 	r := rig.Usual(t)
 	job := r.Hold("alice", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=prohibited hold a")
 	r.N1.SetModes("SSEP")
 	assert.Equal(t, lines(
+		"reset: GPU-n1-0 (/dev/nvidia0): shared -> prohibited",
 		"reset: GPU-n1-1 (/dev/nvidia1): shared -> exclusive",
 		"reset: GPU-n1-3 (/dev/nvidia3): prohibited -> exclusive",
 	), r.Admin(r.N1, "gpu-cmode reset | sort"))
-	assert.Equal(t, "SEEE", r.N1.Modes())
+	assert.Equal(t, "PEEE", r.N1.Modes())
 	assert.Empty(t, r.Admin(r.N1, "gpu-cmode reset"))
 	job.Finish()
 }
@@ -64,49 +65,6 @@ func TestCommandFindsPlugstackAsSlurmDoes(t *testing.T) {
 		r.Admin(r.N1, command)
 		assert.Equal(t, "SSSS", r.N1.Modes(), command)
 		r.Admin(r.N1, "gpu-cmode reset")
-	}
-}
-
-func TestCheckPassesOnSoundHostsAndChangesNothing(t *testing.T) {
-	r := rig.Own(t, cluster.Options{})
-	r.N1.SetModes("SEEE")
-	assert.Equal(t, cluster.Result{}, r.N1.Root("env -i SLURMD_NODENAME=n1 /usr/sbin/gpu-cmode check"))
-	assert.Equal(t, cluster.Result{}, r.Login.Root("gpu-cmode check"))
-	assert.Equal(t, cluster.Result{}, r.Login.Root("gpu-cmode reset"))
-	assert.Equal(t, "SEEE", r.N1.Modes())
-	assert.NoDirExists(t, r.N1.Path("/run/gpu_cmode"))
-	r.N1.SetModes("EEEE")
-}
-
-func TestCheckNamesEachFaultAndItsCure(t *testing.T) {
-	r := rig.Own(t, cluster.Options{})
-	for _, c := range []struct {
-		harm, says string
-		code       int
-	}{
-		{": >plugstack.conf", `does not list the plugin: add the line "required gpu_cmode.so"`, 1},
-		{"echo Required gpu_cmode.so >plugstack.conf", `plugstack.conf:1: Slurm ignores "Required gpu_cmode.so"`, 1},
-		{"echo required /no/gpu_cmode.so >plugstack.conf", "no such file or directory: install it, or correct the path", 1},
-		{"echo PluginDir=/nowhere >>slurm.conf", "gpu_cmode.so is not in Slurm's PluginDir (/nowhere)", 1},
-		{`printf 'required gpu_cmode.so\r\n' >plugstack.conf`, "save the file with Unix line ends", 1},
-		{"echo required gpu_cmode.so >>plugstack.conf", "listed twice", 1},
-		{`printf '#!/bin/sh\necho slurm 21.08.8' >slurmd; chmod +x slurmd`, "but this is Slurm 21.08: build it again", 1},
-		{"echo required gpu_cmode.so timeout=soon >plugstack.conf", `bad argument "timeout=soon": use 1 to 3600 seconds`, 1},
-		{"touch gpu_cmode.lua; echo \"required lua.so $PWD/*.lua\" >>plugstack.conf", "remove /site/gpu_cmode.lua", 1},
-		{"echo nvmlInit_v2 -1 error 9 >/driver/faults", "Driver Not Loaded; repair the driver until nvidia-smi works", 1},
-		{"echo nvmlDeviceGetComputeMode 2 error 15 >/driver/faults", "/dev/nvidia2: nvmlDeviceGetComputeMode: GPU is lost", 1},
-		{"echo 'NodeName=n[1-2] Name=gpu File=/dev/nvidia[0-1,3]' >gres.conf", "gres.conf leaves out /dev/nvidia2 on n1", 1},
-		{"sed -i '2s/1$/0/' /driver/gpus", "warning: persistence mode is off on /dev/nvidia1,", 0},
-		{"sed -i /Constrain/d cgroup.conf", "warning: ConstrainDevices is off", 0},
-		{"echo PrologFlags=Alloc,RunInJob >>slurm.conf", "warning: under PrologFlags=RunInJob", 0},
-		{"echo optional gpu_cmode.so drain=yes >plugstack.conf", "warning: /site/plugstack.conf:1: drain=yes has no effect under optional", 0},
-	} {
-		result := r.N1.Root("rm -rf /site; cp -rL /etc/slurm /site; cd /site; " + c.harm + "\nPATH=/site:$PATH SLURM_CONF=/site/slurm.conf gpu-cmode check")
-		assert.Equal(t, c.code, result.Code, c.harm)
-		assert.Contains(t, result.Err, c.says)
-		assert.Len(t, rig.Messages(result.Err), 1, result.Err)
-		assert.Empty(t, result.Out)
-		r.N1.ResetDriver()
 	}
 }
 
@@ -139,10 +97,10 @@ func TestCommandLineMistakes(t *testing.T) {
 	assert.Equal(t, lines("gpu-cmode "+version, "gpu_cmode "+version), r.Admin(r.N1, "gpu-cmode --version; ld.so /kit/gpu_cmode.so --version"))
 }
 
-func TestAcceptanceScriptTellsASoundClusterFromABrokenOne(t *testing.T) {
+func TestAcceptanceScriptTellsAHealthyClusterFromABrokenOne(t *testing.T) {
 	r := rig.Usual(t)
 	out := r.OK("/kit/acceptance -p all")
-	require.True(t, strings.HasSuffix(out, "\n7 passed, 0 failed, 3 skipped"), out)
+	require.True(t, strings.HasSuffix(out, "\n8 passed, 0 failed, 5 skipped"), out)
 
 	r.N2.Faults("nvmlDeviceSetComputeMode -1 error 3")
 	result := r.Try("/kit/acceptance -x n1")

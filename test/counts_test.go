@@ -10,13 +10,13 @@ import (
 	"gpu_cmode/test/internal/rig"
 )
 
-func TestNVMLStartsOnlyForAChange(t *testing.T) {
+func TestPromiseEachStepStartsNVMLOnce(t *testing.T) {
 	r := rig.Usual(t)
 	for script, starts := range map[string]int{
 		"srun -w n1 --gres gpu:4 true":                                                                 0,
-		"srun -w n1 -n32 --gres gpu:4 --gpu_cmode=shared true":                                         2,
-		"sbatch -w n1 --gres gpu:4 --gpu_cmode=shared --wrap 'for i in $(seq 10); do srun true; done'": 2,
-		"srun -w n1 -n4 --gpus-per-task=1 --gpu_cmode=shared true":                                     5,
+		"srun -w n1 -n32 --gres gpu:4 --gpu_cmode=shared true":                                         1,
+		"sbatch -w n1 --gres gpu:4 --gpu_cmode=shared --wrap 'for i in $(seq 10); do srun true; done'": 11,
+		"srun -w n1 -n4 --gpus-per-task=1 --gpu_cmode=shared true":                                     1,
 	} {
 		before := r.N1.Calls("nvmlInit")
 		r.OK(script)
@@ -25,12 +25,13 @@ func TestNVMLStartsOnlyForAChange(t *testing.T) {
 	}
 }
 
-func TestTasksWithTheSameGPUsShareOneWorker(t *testing.T) {
+func TestAllTasksOfAStepShareOneWorker(t *testing.T) {
 	forEachFencing(t, cluster.Options{}, func(t *testing.T, r *rig.Rig) {
 		spyOn(r, r.N1)
 		r.Prints("srun -w n1 -n32 --gres gpu:2 --gpu_cmode=shared printenv SLURM_STEP_GPU_CMODE", slices.Repeat([]string{"shared"}, 32)...)
 		r.AllEnded()
-		assert.Equal(t, []string{"begin", "claim", "release"}, r.N1.WorkerVerbs())
-		assert.Equal(t, 2, r.N1.Calls("nvmlInit"))
+		assert.Equal(t, []string{"step"}, r.N1.WorkerVerbs())
+		assert.Equal(t, 1+r.N1.Calls("nvmlShutdown"), r.N1.Calls("nvmlInit"))
+		assert.Equal(t, r.Options.Unfenced, r.N1.Calls("nvmlShutdown") == 1)
 	})
 }

@@ -1,10 +1,8 @@
 package test
 
 import (
-	"os"
 	"slices"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -50,7 +48,8 @@ func TestPromiseBrokenDriverLibraryFailsOnlyTheJobThatAsked(t *testing.T) {
 		defer r.Admin(r.N1, "cp /kit/libnvidia-ml.so.1 /usr/lib")
 		r.Admin(r.N1, "rm /usr/lib/libnvidia-ml.so.1")
 		r.allFail("n1: cannot set /dev/nvidia0 to shared: no NVIDIA driver: " +
-			"libnvidia-ml.so.1: cannot open shared object file: No such file or directory")
+			"libnvidia-ml.so.1: cannot open shared object file: No such file or directory; " +
+			"if it is installed elsewhere, give its folder as nvidia_path= in plugstack.conf")
 		r.Admin(r.N1, "cp /kit/incomplete.so /usr/lib/libnvidia-ml.so.1")
 		r.allFail("n1: cannot set /dev/nvidia0 to shared: libnvidia-ml.so.1 lacks nvmlDeviceSetComputeMode: update the NVIDIA driver")
 	})
@@ -122,13 +121,15 @@ func TestPromiseHungGPUDelaysNoOtherJobNorItsEpilog(t *testing.T) {
 	underBothKeywords(t, func(t *testing.T, r faultRig) {
 		r.args("timeout=" + timeout)
 		failRestore(t, r.Rig, "hang 0")
-		// With this timeout, whatever waited for the hung GPU would outlast the test.
-		r.args("timeout=3600")
 		occupant := r.Hold("bob", "b", "srun -w n1 --gres gpu:1 hold b")
+		// With this timeout, a wait for the hung GPU would end with one of these lines.
+		r.args("timeout=3600")
+		alarms := strings.Count(r.N1.Log(), "cannot restore")
 		r.Prints("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q", shared)
 		r.Prints("srun -w n1 --gres gpu:1 $Q", exclusive)
 		occupant.Finish()
 		r.AllEnded()
+		assert.Equal(t, alarms, strings.Count(r.N1.Log(), "cannot restore"))
 		assert.Contains(t, r.N1.Log(), "GPU-n1-0 (/dev/nvidia0): trying again to restore exclusive, in the background")
 
 		r.N1.Faults()
@@ -140,10 +141,7 @@ func TestLockOfAWorkerStuckBeyondSIGKILLIsNeverBroken(t *testing.T) {
 	r := rig.Usual(t)
 	r.Plugstack("required gpu_cmode.so timeout=" + timeout)
 	r.OK("srun -w n1 --gres gpu:1 --gpu_cmode=shared true")
-	lock, err := os.Open(r.N1.Path("/run/gpu_cmode/gpu0.lock"))
-	require.NoError(t, err)
-	defer func() { assert.NoError(t, lock.Close()) }()
-	require.NoError(t, syscall.Flock(int(lock.Fd()), syscall.LOCK_EX))
+	defer lockGPU(t, r)()
 
 	assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to shared: the driver did not answer within " + timeout},
 		r.Refused("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q"))
@@ -171,7 +169,7 @@ func TestPromiseTypoInPlugstackHarmsOnlyJobsThatAsk(t *testing.T) {
 	underBothKeywords(t, func(t *testing.T, r faultRig) {
 		running := r.Hold("bob", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=shared hold a")
 		r.args("defualt=shared")
-		const message = `plugstack.conf: bad argument "defualt=shared": use default=, allow=, timeout= or drain=, without spaces`
+		const message = `plugstack.conf: bad argument "defualt=shared": use default=, allow=, timeout=, drain=, node_default=, partition_default= or nvidia_path=, without spaces`
 		assert.Equal(t, []string{message}, r.Refused("sbatch --gres gpu:1 --gpu_cmode=shared --wrap true"))
 		assert.Equal(t, []string{"n1: " + message}, rig.Messages(r.Batch("SLURM_GPU_CMODE=shared sbatch -w n1 --gres gpu:1", "$Q")))
 		assert.Equal(t, exclusive, r.Batch("sbatch -w n1 --gres gpu:1", "$Q"))

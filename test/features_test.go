@@ -1,6 +1,8 @@
 package test
 
 import (
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -9,37 +11,51 @@ import (
 	"gpu_cmode/test/internal/rig"
 )
 
-// The promises hold under each of Slurm's features that moves the hooks or their files.
-func TestPromisesHoldUnderSlurmsFeatures(t *testing.T) {
-	t.Parallel()
-	container := []string{"PrologFlags=contain", "ProctrackType=proctrack/cgroup", "JobContainerType=job_container/tmpfs"}
+// container gives each job its own /tmp and /dev/shm.
+func container() []string {
 	if cluster.Slurm() >= 2511 {
-		container[2] = "NamespaceType=namespace/tmpfs"
+		return append([]string{"NamespaceType=namespace/tmpfs"}, contain.Conf...)
 	}
-	features := map[string]cluster.Options{
+	return append([]string{"JobContainerType=job_container/tmpfs"}, contain.Conf...)
+}
+
+// forEach runs a test on a cluster for each of the named set-ups that this Slurm has.
+func forEach(t *testing.T, names string, test func(t *testing.T, r *rig.Rig)) {
+	t.Parallel()
+	const cgroup = "ProctrackType=proctrack/cgroup"
+	setUps := map[string]cluster.Options{
+		"linuxproc":     {},
+		"cgroup":        {Conf: []string{cgroup}},
+		"memory":        {Conf: []string{cgroup, "SelectTypeParameters=CR_CPU_Memory", "DefMemPerNode=64"}, Memory: true},
 		"configless":    {Configless: true, Conf: contain.Conf},
-		"job_container": {Conf: container},
+		"job_container": {Conf: container()},
 	}
 	if cluster.Slurm() >= 2405 {
-		features["contain_spank"] = cluster.Options{Conf: append([]string{"SlurmdParameters=config_overrides,contain_spank"}, container...)}
-		features["RunInJob"] = cluster.Options{Conf: []string{"PrologFlags=RunInJob", "ProctrackType=proctrack/cgroup"}}
+		setUps["contain_spank"] = cluster.Options{Conf: append(container(), "SlurmdParameters=config_overrides,contain_spank")}
+		setUps["RunInJob"] = cluster.Options{Conf: []string{"PrologFlags=RunInJob", cgroup}}
 	}
-	for name, options := range features {
-		t.Run(name, func(t *testing.T) {
-			r := rig.Own(t, options)
-			r.Write("task", firstRankLeaves)
-			r.Prints("srun -w n1 -n3 --gres gpu:1 --gpu_cmode=shared ./task", shared, shared)
-			assert.Equal(t, "EEEE", r.N1.Modes())
+	for name := range strings.FieldsSeq(names) {
+		if options, ok := setUps[name]; ok {
+			t.Run(name, func(t *testing.T) { test(t, rig.Own(t, options)) })
+		}
+	}
+}
 
-			out := r.Batch("sbatch -w n1 --gres gpu:2 --gpu_cmode=shared", "srun --gres gpu:1 --gpu_cmode=prohibited $Q; $Q")
-			assert.Equal(t, lines(prohibited, shared, shared), out)
-			if name != "RunInJob" {
-				assert.Contains(t, r.N1.Log(), "step extern (alice): GPU-n1-1 (/dev/nvidia1): exclusive -> shared")
-			}
-			check := r.N1.Root("gpu-cmode check")
-			assert.Zero(t, check.Code, check)
-		})
-	}
+// The promises hold under each of Slurm's features that moves the hooks or their files.
+func TestPromisesHoldUnderSlurmsFeatures(t *testing.T) {
+	forEach(t, "memory configless job_container contain_spank RunInJob", func(t *testing.T, r *rig.Rig) {
+		r.Write("task", firstRankLeaves)
+		r.Prints("srun -w n1 -n3 --gres gpu:1 --gpu_cmode=shared ./task", shared, shared)
+		assert.Equal(t, "EEEE", r.N1.Modes())
+
+		out := r.Batch("sbatch -w n1 --gres gpu:2 --gpu_cmode=shared", "srun --gres gpu:1 --gpu_cmode=prohibited $Q; $Q")
+		assert.Equal(t, lines(prohibited, shared, shared), out)
+		if slices.Contains(r.Options.Conf, "PrologFlags=contain") {
+			assert.Contains(t, r.N1.Log(), "step extern (alice): GPU-n1-1 (/dev/nvidia1): exclusive -> shared")
+		}
+		check := r.N1.Root("gpu-cmode check")
+		assert.Zero(t, check.Code, check)
+	})
 }
 
 func TestPromiseInteractiveStepIsLikeABatchScript(t *testing.T) {

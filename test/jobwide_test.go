@@ -1,6 +1,7 @@
 package test
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -58,7 +59,19 @@ func TestPromiseJobWideFailureNeitherDrainsNorRequeues(t *testing.T) {
 
 	r.N2.Faults()
 	r.Plugstack("required gpu_cmode.so allow=shared")
-	r.Prints("SLURM_GPU_CMODE=prohibited salloc -N2 --gres gpu:1 env -u SLURM_GPU_CMODE srun $Q", exclusive, exclusive)
+	assert.Equal(t, lines(exclusive, exclusive), r.Try("SLURM_GPU_CMODE=prohibited salloc -N2 --gres gpu:1 env -u SLURM_GPU_CMODE srun $Q").Out)
+}
+
+func TestJobWideClaimThatFailsIsUndone(t *testing.T) {
+	r := rig.Own(t, contain)
+	r.Plugstack("required gpu_cmode.so timeout=" + timeout)
+	for name, fault := range map[string]string{"a": "error 15", "b": "hang 0"} {
+		r.N1.Faults("nvmlDeviceSetComputeMode 1 " + fault)
+		job := r.Hold("alice", name, "salloc -w n1 --gres gpu:2 --gpu_cmode=prohibited env -u SLURM_GPU_CMODE srun hold "+name)
+		assert.Equal(t, "EEEE", r.N1.Modes(), fault)
+		job.Finish()
+	}
+	assert.Equal(t, 2, strings.Count(r.N1.Log(), "gets no job-wide mode: cannot set /dev/nvidia1"))
 }
 
 func TestJobWideModeIsRestoredAfterACancelOrAKilledExternStep(t *testing.T) {

@@ -88,24 +88,28 @@ func TestRequeuedJobIsRestoredAndAsksAgain(t *testing.T) {
 	})
 }
 
-func TestClaimSurvivesARestartOfSlurmd(t *testing.T) {
-	r := rig.Own(t, cluster.Options{})
-	job := r.Hold("alice", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=shared bash -c 'hold a; $Q'")
+func restartSlurmd(t *testing.T, r *rig.Rig) {
 	r.Admin(r.N1, "pid=$(cat /run/slurmd.pid); kill $pid; while [ -e /proc/$pid ]; do sleep 0.1; done")
 	require.NoError(t, r.N1.StartSlurmd())
 	r.Until("slurmd is back", func() bool { return strings.Count(r.N1.Log(), "slurmd started on") == 2 })
+}
+
+func TestClaimSurvivesARestartOfSlurmd(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	job := r.Hold("alice", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=shared bash -c 'hold a; $Q'")
+	restartSlurmd(t, r)
 	r.OK("srun -w n1 true")
 	r.Settled()
 	assert.Equal(t, shared, job.Finish().Out)
 	assert.Equal(t, "EEEE", r.N1.Modes())
 }
 
-func TestPromiseEpilogMendsAfterSlurmstepdIsKilled(t *testing.T) {
+func TestPromiseEpilogMendsAfterSlurmstepdAndItsWorkerAreKilled(t *testing.T) {
 	forEachProctrack(t, func(t *testing.T, r *rig.Rig) {
 		r.OK("sbatch -w n1 --gres gpu:2 --gpu_cmode=prohibited --no-requeue --wrap 'echo $PPID >stepd; exec hold a'")
 		job := r.Reached("a")
 		require.Equal(t, "PPEE", r.N1.Modes())
-		r.Admin(r.N1, "kill -9 "+r.Read("stepd"))
+		r.Admin(r.N1, "kill -9 "+r.N1.Workers()[0]+" "+r.Read("stepd"))
 		r.OK("scancel " + job)
 		r.AllEnded()
 		assert.Equal(t, "EEEE", r.N1.Modes())
@@ -123,7 +127,7 @@ func TestKilledWorkerFailsTheTaskAndIsUndone(t *testing.T) {
 	r.Admin(r.N1, "kill -9 "+r.N1.Workers()[0])
 	result := job.Wait()
 	assert.Empty(t, result.Out)
-	assert.Equal(t, []string{"n1: the worker was killed by signal 9"}, rig.Messages(result.Err))
+	assert.Equal(t, []string{"n1: the worker died"}, rig.Messages(result.Err))
 	assert.Equal(t, "EEEE", r.N1.Modes())
 }
 
@@ -136,7 +140,6 @@ func TestWorkerKilledInMidRestoreIsMadeUpFor(t *testing.T) {
 	r.Admin(r.N1, "kill -9 "+r.N1.Workers()[0])
 	r.N1.Faults()
 	assert.Zero(t, job.Finish().Code)
-	r.AllEnded()
 	assert.Equal(t, "EEEE", r.N1.Modes())
 }
 

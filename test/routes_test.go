@@ -24,6 +24,8 @@ func TestEverySpellingIsUnderstood(t *testing.T) {
 	}
 	r.N1.SetModes("SEEE")
 	r.Prints("srun -w n1 --gpus=1 --gpu_cmode=Exclusive_Process $Q", exclusive)
+	r.N1.SetModes("SEEE")
+	r.Prints("srun -w n1 --gpus=1 --gpu_cmode=Exclusive-Process $Q", exclusive)
 }
 
 func TestInnerChoiceWinsInEitherSpelling(t *testing.T) {
@@ -43,16 +45,21 @@ func TestVariableAsksLikeTheOption(t *testing.T) {
 	r.Prints("SLURM_GPU_CMODE=Shared srun --gres gpu:1 $Q", shared)
 	r.Prints("SLURM_GPU_CMODE= srun --gres gpu:1 $Q", exclusive)
 	r.Prints("SLURM_GPU_CMODE=bad srun --gres gpu:1 --gpu_cmode=shared $Q", shared)
-	r.Prints("SLURM_GPU_CMODE=bad srun echo ran", "ran")
+	const warning = `SLURM_GPU_CMODE: unknown mode "bad": use shared, exclusive or prohibited; a step with a GPU will fail`
+	for _, submit := range []string{"srun true", "salloc true", "sbatch -o /dev/null --wrap true"} {
+		result := r.Try("SLURM_GPU_CMODE=bad " + submit)
+		assert.Zero(t, result.Code)
+		assert.Equal(t, []string{warning}, rig.Messages(result.Err), submit)
+	}
 	r.Prints("SLURM_SPANK__SLURM_SPANK_OPTION_gpu_cmode_gpu_cmode=shared srun --gres gpu:1 $Q", shared)
 	assert.Equal(t, shared, r.Batch("SLURM_GPU_CMODE=shared sbatch --gres gpu:1", "$Q"))
-	assert.Equal(t, "ran", r.Batch("SLURM_GPU_CMODE=bad sbatch", "echo ran"))
+	assert.Equal(t, "ran", r.Batch("SLURM_GPU_CMODE=bad sbatch 2>/dev/null", "echo ran"))
 
-	assert.Equal(t, []string{`n1: unknown mode "bad": use shared, exclusive or prohibited`},
+	assert.Equal(t, []string{warning, `n1: unknown mode "bad": use shared, exclusive or prohibited`},
 		r.Refused("SLURM_GPU_CMODE=bad srun -w n1 --gres gpu:1 $Q"))
 	huge := r.Refused("SLURM_GPU_CMODE=shared$(printf %099999d) srun -w n1 --gres gpu:1 $Q")
-	require.Len(t, huge, 1)
-	assert.Regexp(t, `^n1: unknown mode ".{64}"\.\.\.: use shared`, huge[0])
+	require.Len(t, huge, 2)
+	assert.Regexp(t, `^n1: unknown mode ".{64}"\.\.\.: use shared`, huge[1])
 }
 
 func TestRequestSurvivesEveryExport(t *testing.T) {
@@ -111,15 +118,25 @@ func TestTaskSeesTheModeInForce(t *testing.T) {
 	assert.Equal(t, lines("exclusive", "shared", "shared", "absent", "absent"), out)
 }
 
-func TestEachChangeIsOneLineInSlurmdsLog(t *testing.T) {
+func TestEachChangeAndEachRequestIsOneLineInSlurmdsLog(t *testing.T) {
 	r := rig.Usual(t)
 	r.Settled()
 	before := len(r.N1.Log())
-	job := r.Batch("sbatch -w n1 -n4 --gres gpu:1 --gpu_cmode=shared", "echo $SLURM_JOB_ID; srun true; srun --gpu_cmode=prohibited true")
+	job := r.Batch("sbatch -w n1 -n4 --gres gpu:1 --gpu_cmode=shared", "echo $SLURM_JOB_ID; srun true; srun --gpu_cmode=prohibited true; srun --gres none true")
 	assert.Equal(t, strings.ReplaceAll(lines(
 		"job N step batch (alice): GPU-n1-0 (/dev/nvidia0): exclusive -> shared",
+		"job N step batch (alice): request=shared result=shared gpus=/dev/nvidia0",
+		"job N step 0 (alice): request=shared result=shared gpus=/dev/nvidia0",
 		"job N step 1 (alice): GPU-n1-0 (/dev/nvidia0): shared -> prohibited",
+		"job N step 1 (alice): request=prohibited result=prohibited gpus=/dev/nvidia0",
 		"end of job N step 1 (alice): GPU-n1-0 (/dev/nvidia0): prohibited -> shared",
+		"job N step 2 (alice): request=shared result=none gpus=none",
 		"end of job N step batch (alice): GPU-n1-0 (/dev/nvidia0): shared -> exclusive",
 	), "job N", "job "+job), lines(rig.Messages(r.N1.Log()[before:])...))
+
+	r.N1.Faults("nvmlInit_v2 -1 error 9")
+	failed := r.OK("sbatch --parsable -w n1 --gres gpu:1 --gpu_cmode=shared --wrap true")
+	r.Ended(failed)
+	search := strings.Replace(r.Example("docs/operating.md", "Who used which mode"), "/var/log/slurm/slurmd.log", "/cluster/n1/log", 1)
+	assert.Contains(t, r.Admin(r.N1, search), "job "+failed+" step batch (alice): request=shared result=failed gpus=none")
 }

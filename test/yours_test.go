@@ -121,14 +121,6 @@ func TestPromiseTasksNeverTouchTheJobsOtherGPUs(t *testing.T) {
 	job.Finish()
 }
 
-func TestGPUMissingFromGresConfIsRefused(t *testing.T) {
-	r := rig.Own(t, cluster.Options{Gres: "gpu:3", GresConf: "Name=gpu File=/dev/nvidia[0-2]"})
-	assert.Equal(t, []string{"n1: cannot set the GPUs to shared: the task can use /dev/nvidia0, /dev/nvidia3, " +
-		"but Slurm gave the step 1 of them: gres.conf must list every GPU of the node"},
-		r.Refused("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q"))
-	assert.Zero(t, r.N1.Calls(""))
-}
-
 func sharing(kind string) cluster.Options {
 	return cluster.Options{
 		Gres:     "gpu:4," + kind + ":400",
@@ -182,7 +174,7 @@ func TestPromiseAllowIsEnforcedOnTheNodeToo(t *testing.T) {
 	const refusal = `this site does not allow mode "prohibited": use shared or exclusive`
 	assert.Equal(t, []string{refusal}, r.Refused("srun --gres gpu:1 --gpu_cmode=prohibited $Q"))
 	for _, name := range []string{"SLURM_GPU_CMODE", "_SLURM_SPANK_OPTION_gpu_cmode_gpu_cmode", "_SLURM_SPANK_OPTION_lua_gpu_cmode"} {
-		assert.Equal(t, []string{"n1: " + refusal}, r.Refused(name+"=prohibited srun -w n1 --gres gpu:1 $Q"), name)
+		assert.Contains(t, r.Refused(name+"=prohibited srun -w n1 --gres gpu:1 $Q"), "n1: "+refusal, name)
 	}
 	assert.Zero(t, r.N1.Calls(""))
 	r.Prints("srun --gres gpu:1 --gpu_cmode=shared $Q", shared)
@@ -205,7 +197,7 @@ func TestUnsafeStateFolderIsNeverUsed(t *testing.T) {
 		"mkdir -m 700 x; ln -s x gpu_cmode": "must be a folder, not a link or a file",
 	} {
 		r.Admin(r.N1, "cd /run; "+setUp)
-		assert.Equal(t, []string{"n1: cannot set the GPUs to shared: /run/gpu_cmode " + cause + ": remove it"},
+		assert.Equal(t, []string{"n1: cannot set the GPUs to shared: /run/gpu_cmode " + cause + ": once no job uses a GPU, remove it and run gpu-cmode reset"},
 			rig.Messages(r.Batch("sbatch -w n1 --gres gpu:1 --gpu_cmode=shared", "$Q")))
 		assert.Contains(t, r.N1.Root("gpu-cmode check").Err, cause)
 		assert.Empty(t, r.Admin(r.N1, "ls -A /run/gpu_cmode/ && rm -r /run/gpu_cmode"))

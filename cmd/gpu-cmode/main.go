@@ -7,16 +7,14 @@ import (
 	"fmt"
 	"io"
 	"os"
-
-	"gpu_cmode/cmode"
-	"gpu_cmode/nvml"
 )
 
 const usage = `usage: gpu-cmode [--plugstack FILE] COMMAND
 
   status [--json]  show each GPU's compute mode and who holds it
-  reset            put each GPU that no job holds into the site's default mode
-  check            say why jobs that ask for a mode would fail; change nothing
+  reset            put each GPU into its job's mode, or else the site's default
+  check            say why jobs would fail or get the wrong mode; change nothing
+  enable [ARG...]  add the plugin to plugstack.conf, with these arguments
 
   --plugstack FILE  read this plugstack.conf, not the one that Slurm uses
   --version, --help
@@ -28,6 +26,7 @@ var version = "unknown" // set by the Makefile
 
 type options struct {
 	command   string
+	args      []string
 	plugstack string
 	json      bool
 	version   bool
@@ -43,14 +42,15 @@ func parseOptions(args []string) (options, error) {
 	err := flags.Parse(args)
 	if o.command = flags.Arg(0); err == nil && o.command != "" {
 		err = flags.Parse(flags.Args()[1:])
+		o.args = flags.Args()
 	}
 	switch {
 	case err != nil || o.version:
 	case o.command == "":
-		err = errors.New("no command: use status, reset or check")
+		err = errors.New("no command: use status, reset, check or enable")
 	case commands[o.command] == nil:
-		err = fmt.Errorf("unknown command %.64q: use status, reset or check", o.command)
-	case flags.NArg() > 0:
+		err = fmt.Errorf("unknown command %.64q: use status, reset, check or enable", o.command)
+	case len(o.args) > 0 && o.command != "enable":
 		err = fmt.Errorf("unexpected argument %.64q", flags.Arg(0))
 	case o.json && o.command != "status":
 		err = errors.New("only status takes --json")
@@ -59,7 +59,7 @@ func parseOptions(args []string) (options, error) {
 }
 
 // Each command returns its faults, which make the exit status 1.
-var commands = map[string]func(options) []error{"status": status, "reset": reset, "check": check}
+var commands = map[string]func(options) []error{"status": status, "reset": reset, "check": check, "enable": enable}
 
 func main() {
 	o, err := parseOptions(os.Args[1:])
@@ -84,46 +84,16 @@ func main() {
 
 func complain(text string) { fmt.Fprintln(os.Stderr, "gpu_cmode:", text) }
 
-func newNode(settings cmode.Settings, driver *nvml.Driver) *cmode.Node {
-	return cmode.NewNode("", settings, driver, func(change string) { fmt.Println(change) })
-}
-
-// openNode is the start of status and reset.
-func openNode(o options) (*cmode.Node, error) {
-	if os.Geteuid() != 0 {
-		return nil, fmt.Errorf("%s must be run as root", o.command)
-	}
-	site, err := findSite(o.plugstack)
-	if err != nil {
-		return nil, err
-	}
-	settings, err := site.settings()
-	return newNode(settings, &nvml.Driver{}), err
-}
-
 func reset(o options) []error {
-	node, err := openNode(o)
+	h, err := openHost(o)
 	if err != nil {
 		return []error{err}
 	}
-	gpus, err := node.Reset()
-	return faultsOf(node, gpus, err)
-}
-
-// faultsOf collects the errors of Status or Reset. A host without GPUs needs no driver.
-func faultsOf(node *cmode.Node, gpus []cmode.Status, err error) (faults []error) {
-	if errors.Is(err, nvml.ErrNoDriver) {
-		if devices, _ := node.Devices(); len(devices) == 0 {
-			return nil
-		}
-	}
-	if err != nil {
-		return []error{err}
-	}
-	for _, gpu := range gpus {
-		if gpu.Err != nil {
-			faults = append(faults, gpu.Err)
-		}
+	gpus, err := h.Reset()
+	faults := h.faultsOf(gpus, err)
+	// At boot, some GPUs may be there before the others.
+	if missing := h.checkNoneIsMissing(gpus); err == nil && missing != nil {
+		faults = append(faults, missing)
 	}
 	return faults
 }

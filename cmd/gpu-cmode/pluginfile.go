@@ -1,51 +1,52 @@
 package main
 
 import (
-	"context"
 	"debug/elf"
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"regexp"
+	"slices"
 	"strings"
-	"time"
+
+	"gpu_cmode/internal/slurmconf"
 )
 
-// checkPluginFile finds the plugin as Slurm would, and compares their releases.
-func (c *checker) checkPluginFile() {
-	plugin := c.ours[0]
+// checkPluginFile finds the plugin as Slurm would, and compares their releases. It returns
+// an error if it cannot tell.
+func (c *checker) checkPluginFile(plugin slurmconf.Plugin) (unsure error) {
 	if strings.HasSuffix(plugin.Path, "\r") {
 		c.fault("%s: Slurm takes the CR at the line's end for part of the plugin's name: save the file with Unix line ends", plugin.Where)
-		return
+		return nil
 	}
 	program, running := installedSlurm()
 	path, dirs := plugin.Path, c.pluginDirs(program)
-	for _, dir := range dirs {
+	loaders, _ := filepath.Glob("/usr/lib/*-linux-gnu")
+	for _, dir := range slices.Concat(dirs, loaders, []string{"/usr/lib64", "/usr/lib"}) {
 		if _, err := os.Stat(filepath.Join(dir, path)); !filepath.IsAbs(path) && err == nil {
 			path = filepath.Join(dir, path)
 		}
 	}
-	if !filepath.IsAbs(path) {
-		c.fault("%s: %s is not in Slurm's PluginDir (%s): install it there, or give its full path", plugin.Where, path, strings.Join(dirs, ":"))
-		return
-	}
 	switch built, err := builtFor(path); {
+	case !filepath.IsAbs(path) && dirs == nil:
+		return fmt.Errorf("%s: cannot tell where Slurm looks for %s: put Slurm's programs on PATH", plugin.Where, path)
+	case !filepath.IsAbs(path):
+		c.fault("%s: %s is not in Slurm's PluginDir (%s): install it there, or give its full path", plugin.Where, path, strings.Join(dirs, ":"))
 	case err != nil:
 		c.fault("%s: cannot load the plugin: %w: install it, or correct the path", plugin.Where, err)
 	case running == "":
-		warn("the plugin is for Slurm %s, but neither slurmd nor sinfo is on PATH to compare with", built)
+		return fmt.Errorf("the plugin is for Slurm %s, but there is no slurmd or sinfo to compare with: put Slurm's programs on PATH", built)
 	case built != running:
 		c.fault("%s was built for Slurm %s, but this is Slurm %s: build it again", path, built, running)
 	}
+	return nil
 }
 
 // pluginDirs returns PluginDir. Its default is built into Slurm, so that is looked for
 // under the prefix of one of Slurm's programs.
 func (c *checker) pluginDirs(program string) []string {
-	if c.slurm != nil && c.slurm.Get("plugindir") != "" {
-		return strings.Split(c.slurm.Get("plugindir"), ":")
+	if c.conf != nil && c.conf.Get("plugindir") != "" {
+		return strings.Split(c.conf.Get("plugindir"), ":")
 	}
 	prefix := "/usr"
 	if program != "" {
@@ -59,27 +60,6 @@ func (c *checker) pluginDirs(program string) []string {
 		}
 	}
 	return dirs
-}
-
-// installedSlurm returns a program of Slurm's and its YY.MM. It avoids srun and sbatch,
-// which load the plugin before they answer.
-func installedSlurm() (program, release string) {
-	// HealthCheckProgram runs without a PATH.
-	for _, name := range []string{"slurmd", "sinfo", "/usr/sbin/slurmd", "/usr/bin/sinfo", "/usr/local/sbin/slurmd"} {
-		path, err := exec.LookPath(name)
-		if err != nil {
-			continue
-		}
-		ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
-		cmd := exec.CommandContext(ctx, path, "-V")
-		cmd.WaitDelay = time.Second
-		output, _ := cmd.Output()
-		cancel()
-		if match := regexp.MustCompile(` (\d\d\.\d\d)\.`).FindSubmatch(output); match != nil {
-			return path, string(match[1])
-		}
-	}
-	return "", ""
 }
 
 // builtFor reads the YY.MM that Slurm itself compares, without loading the plugin.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -8,44 +9,54 @@ import (
 
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/slurmconf"
+	"gpu_cmode/nvml"
 )
 
 // site is the configuration that Slurm gives the plugin on this host.
 type site struct {
-	slurm    *slurmconf.Conf // nil with --plugstack on a host whose slurm.conf is out of reach
-	slurmErr error
-	path     string // of plugstack.conf
-	stack    slurmconf.Stack
-	ours     []slurmconf.Plugin
+	conf    *slurmconf.Conf // nil with --plugstack on a host whose slurm.conf is out of reach
+	confErr error
+	name    string // of the node, if this host is one
+	node    slurmconf.Node
+	path    string // of plugstack.conf
+	stack   slurmconf.Stack
+	ours    []slurmconf.Plugin
 }
 
-func findSite(plugstack string) (*site, error) {
-	s := &site{path: plugstack}
-	s.slurm, s.slurmErr = slurmconf.Load(os.Getenv("SLURM_CONF"))
-	switch {
-	case plugstack != "":
-		if _, err := os.Stat(plugstack); err != nil {
-			return nil, err
-		}
-	case s.slurmErr != nil:
-		return nil, fmt.Errorf("%w, or use --plugstack", s.slurmErr)
-	default:
-		s.path = s.slurm.Plugstack()
+// readSite returns a site even with an error.
+func readSite(plugstack string) (s *site, err error) {
+	s = &site{path: plugstack, name: os.Getenv("SLURMD_NODENAME")}
+	host, _ := os.Hostname()
+	if s.conf, s.confErr = slurmconf.Load(os.Getenv("SLURM_CONF")); s.conf != nil {
+		s.name, s.path = cmp.Or(s.name, s.conf.NodeOf(host)), cmp.Or(s.path, s.conf.Plugstack())
 	}
-	var err error
-	if s.stack, err = slurmconf.ReadPlugstack(s.path); err != nil {
-		return nil, err
+	short, _, _ := strings.Cut(host, ".")
+	if s.name = cmp.Or(s.name, short); s.conf != nil {
+		s.node = s.conf.Node(s.name)
 	}
+	if s.path == "" {
+		return s, fmt.Errorf("%w, or use --plugstack", s.confErr)
+	}
+	s.stack, err = slurmconf.ReadPlugstack(s.path)
 	for _, plugin := range s.stack.Plugins {
 		if name := filepath.Base(plugin.Path); strings.Contains(name, "gpu_cmode") && strings.Contains(name, ".so") {
 			s.ours = append(s.ours, plugin)
 		}
 	}
-	if len(s.ours) == 0 {
-		hints := append([]string{`add the line "required gpu_cmode.so"`}, s.stack.Ignored...)
-		return nil, fmt.Errorf("%s does not list the plugin: %s", s.path, strings.Join(hints[:min(len(hints), 3)], "; "))
+	return s, err
+}
+
+// findSite is readSite for a site that must list the plugin.
+func findSite(plugstack string) (*site, error) {
+	s, err := readSite(plugstack)
+	if err == nil && plugstack != "" {
+		_, err = os.Stat(plugstack)
 	}
-	return s, nil
+	if err == nil && len(s.ours) == 0 {
+		hints := append([]string{"run gpu-cmode enable"}, s.stack.Ignored...)
+		err = fmt.Errorf("%s does not list the plugin: %s", s.path, strings.Join(hints[:min(len(hints), 3)], "; "))
+	}
+	return s, err
 }
 
 func (s *site) settings() (cmode.Settings, error) {
@@ -53,5 +64,30 @@ func (s *site) settings() (cmode.Settings, error) {
 	if err != nil {
 		err = fmt.Errorf("%w (%s)", err, s.ours[0].Where)
 	}
-	return settings, err
+	return settings.OnNode(s.name, s.node), err
+}
+
+// host is this host's GPUs.
+type host struct {
+	*site
+	*cmode.Node
+	driver *nvml.Driver
+}
+
+func (s *site) open(settings cmode.Settings) host {
+	driver := &nvml.Driver{Folders: settings.NvidiaPath}
+	return host{s, cmode.NewNode("", settings, driver, func(change string) { fmt.Println(change) }), driver}
+}
+
+// openHost is the start of status and reset.
+func openHost(o options) (host, error) {
+	if os.Geteuid() != 0 {
+		return host{}, fmt.Errorf("%s must be run as root", o.command)
+	}
+	site, err := findSite(o.plugstack)
+	if err != nil {
+		return host{}, err
+	}
+	settings, err := site.settings()
+	return site.open(settings), err
 }

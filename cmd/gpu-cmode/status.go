@@ -22,6 +22,11 @@ type (
 		OK       bool         `json:"ok"`
 		Holders  []holderJSON `json:"holders"`
 		Error    string       `json:"error"`
+		MPS      *mpsJSON     `json:"mps"`
+	}
+	mpsJSON struct {
+		PID   int    `json:"pid"`
+		Pipes string `json:"pipe_directory"`
 	}
 	holderJSON struct {
 		Job  uint32     `json:"job"`
@@ -32,12 +37,12 @@ type (
 )
 
 func status(o options) []error {
-	node, err := openNode(o)
+	h, err := openHost(o)
 	if err != nil {
 		return []error{err}
 	}
-	gpus, err := node.Status()
-	faults := faultsOf(node, gpus, err)
+	gpus, err := h.Status()
+	faults := h.faultsOf(gpus, err)
 	if err != nil && len(faults) > 0 {
 		return faults
 	}
@@ -65,6 +70,9 @@ func printTable(gpus []cmode.Status) error {
 		} else if wrongMode(gpu) {
 			mode += " (! should be " + string(gpu.Expected) + ")"
 		}
+		if gpu.Daemon != nil {
+			mode += fmt.Sprintf(", mps (pid %d)", gpu.Daemon.PID)
+		}
 		var holders []string
 		for _, holder := range gpu.Holders {
 			holders = append(holders, holder.String())
@@ -86,6 +94,9 @@ func printJSON(gpus []cmode.Status) error {
 		}
 		if gpu.Err != nil {
 			entry.Error = gpu.Err.Error()
+		}
+		if gpu.Daemon != nil {
+			entry.MPS = &mpsJSON{gpu.Daemon.PID, gpu.Daemon.Pipes()}
 		}
 		for _, h := range gpu.Holders {
 			entry.Holders = append(entry.Holders, holderJSON{h.Job, h.Name(), h.User, h.Mode})

@@ -1,171 +1,125 @@
-// Package hook is the worker's side of the plugin: it answers one call from a Slurm hook.
+// Package hook is the worker's side of the plugin: it answers Slurm's hooks.
 package hook
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"os/user"
 	"strconv"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/slurmconf"
+	"gpu_cmode/internal/timed"
 )
-
-// grace is how long after its own deadline the worker has to report it.
-const grace = 3 * time.Second
 
 type worker struct {
 	request
 	*reply
+	root        string
 	settings    cmode.Settings
 	badSettings error
+	driver      cmode.Driver
+	slurm       slurmconf.Node
 	gpus        *cmode.Node
 	rest        func() // what is left to do once the hook has gone
 }
 
 // Serve answers the hook whose command line is words, on the host under root.
-func Serve(words []string, out io.Writer, root string, driver cmode.Driver) {
-	w := &worker{reply: &reply{out: out}}
-	var err error
-	if w.request, err = parse(words); err != nil {
-		w.line("error", "cannot understand the hook: "+err.Error())
-		w.line("fail", "")
+func Serve(words []string, out io.Writer, root string, driver func(cmode.Settings) cmode.Driver) {
+	r, err := parse(words)
+	w := &worker{request: r, reply: &reply{out: out, host: r.node}, root: root}
+	if err != nil {
+		w.verdict(w.report(fmt.Errorf("cannot understand the hook: %w", err)))
 		return
 	}
 	w.settings, w.badSettings = cmode.ParseSettings(w.args)
-	w.gpus = cmode.NewNode(root, w.settings, driver, func(text string) { w.line("log", text) })
-	w.line("deadline", strconv.FormatInt((w.settings.Timeout+grace).Milliseconds(), 10))
+	w.driver = driver(w.settings)
 
-	switch {
-	case !w.run():
-		w.line("fail", "")
-	case w.rest == nil:
-		w.line("ok", "")
+	switch w.verb {
+	case "step":
+		w.serveStep(socketOf(out))
+	case "child":
+		w.serveChild(socketOf(out))
 	default:
-		_, _ = unix.Setsid() // slurmd kills an epilog's process group
+		if ok := w.runOnce(); w.rest == nil || !ok {
+			w.verdict(ok)
+			return
+		}
+		w.leaveGroup()
 		w.line("detach", "")
 		w.rest()
 	}
 }
 
-func (w *worker) run() (ok bool) {
+// openNode reads what Slurm's configuration says of this node. If it cannot, the rules
+// assume the worst.
+func (w *worker) openNode(log func(text string)) (confErr error) {
+	w.slurm = slurmconf.Node{StepLimit: time.Minute}
+	conf, err := slurmconf.Load(w.env["SLURM_CONF"])
+	if err == nil {
+		w.slurm = conf.Node(w.node)
+	}
+	w.gpus = cmode.NewNode(w.root, w.settings.OnNode(w.node, w.slurm), w.driver, log)
+	return err
+}
+
+// runOnce does the work of a worker that does one thing and exits.
+func (w *worker) runOnce() (ok bool) {
+	if w.verb == "check" {
+		w.deadline(33 * time.Second)
+		return w.report(w.checkSubmission())
+	}
+	confErr := w.openNode(func(text string) { w.line("log", text) })
+	start, release, mend := w.gpus.Deadlines()
 	switch w.verb {
-	case "check":
-		return w.report(w.checkOption())
 	case "prolog":
-		w.report(w.prolog())
-	case "begin":
-		return w.report(w.begin())
-	case "claim":
-		return w.report(w.claim())
-	case "claim-job":
-		w.claimJob()
+		w.deadline(mend)
+		w.report(w.prolog(confErr))
 	case "release":
+		w.deadline(release)
 		w.report(w.gpus.Release(w.step)...)
 	case "epilog":
+		w.deadline(mend)
 		failures, drain, rest := w.gpus.Mend(w.step.Job)
 		w.report(failures...)
 		w.rest = rest
 		return !drain
 	default:
-		return w.report(fmt.Errorf("cannot understand the hook: unknown verb %.20q", w.verb))
+		return w.runHook1(start, release)
 	}
 	return true
 }
 
-// report gives each error a line, and returns whether there was none.
-func (w *worker) report(errs ...error) (ok bool) {
-	ok = true
-	for _, err := range errs {
-		if err != nil {
-			w.tell("error", err.Error())
-			ok = false
-		}
-	}
-	return ok
-}
-
-func (w *worker) tell(kind, text string) {
-	if w.node != "" {
-		text = w.node + ": " + text
-	}
-	w.line(kind, text)
-}
-
-// begin runs once in a step with a request. It judges nothing, since a failure here would
-// drain the node; it leaves that to claim.
-func (w *worker) begin() error {
-	if w.step.Name() != "extern" {
-		w.unify()
-		if _, hasGPU := w.step.Grant(w.env); !hasGPU {
-			w.line("skip", "")
-			return nil
-		}
-	}
-	folder, err := w.gpus.Begin(w.step)
-	if err != nil {
-		return err
-	}
-	w.line("hold", folder)
-	// Tasks that may use the same of these files get the same answer from claim.
-	devices, err := w.gpus.Devices()
-	for _, path := range devices {
-		w.line("watch", path)
-	}
-	return err
-}
-
-func (w *worker) claim() error {
+// prolog notes for the job's steps what they cannot see themselves.
+func (w *worker) prolog(confErr error) error {
 	grant, hasGPU := w.step.Grant(w.env)
 	if !hasGPU {
 		return nil
 	}
-	mode, err := w.permit(w.asked())
-	if err != nil {
-		return err
-	}
-	w.step.User = userName(w.uid)
-	outcome, err := w.gpus.Claim(w.step, grant, mode)
-	if outcome.Warning != "" {
-		w.tell("warn", outcome.Warning)
-	}
-	if outcome.InForce {
-		w.line("set", resultVar+"="+string(mode))
-	}
-	return err
-}
-
-// prolog notes a job-wide request for the extern step, in whose name the hook calls.
-func (w *worker) prolog() error {
-	grant, hasGPU := w.step.Grant(w.env)
-	if !hasGPU {
+	if w.asked() == "" {
+		if mode, ok := w.settings.Partitions[w.env["SLURM_JOB_PARTITION"]]; ok {
+			return w.gpus.NoteDefault(w.step.Job, grant, mode)
+		}
 		return nil
 	}
-	mode, err := w.permit(w.asked())
-	if err != nil {
-		return w.noJobWideMode(err)
-	}
-	conf, err := slurmconf.Load(w.env["SLURM_CONF"])
-	if err != nil {
-		return w.noJobWideMode(err)
-	}
-	if conf.MayShareGPUs(w.node) {
+	request, err := w.permit(w.asked())
+	switch {
+	case err != nil:
+	case confErr != nil:
+		err = confErr
+	case w.mayShareGPUs():
 		w.line("log", fmt.Sprintf("job %d: no job-wide mode, since this node may have shard or mps", w.step.Job))
-		return nil
+	default:
+		err = w.gpus.Note(w.step.Job, grant, request.Mode)
 	}
-	return w.noJobWideMode(w.gpus.Note(w.step.Job, grant, mode))
+	return w.noJobWideMode(err)
 }
 
-func (w *worker) claimJob() {
-	w.step.User = userName(w.uid)
-	outcome, err := w.gpus.ClaimNoted(w.step)
-	if outcome.Warning != "" {
-		w.line("log", fmt.Sprintf("%s: %s", w.step, outcome.Warning))
-	}
-	w.report(w.noJobWideMode(err))
+// mayShareGPUs matters for a whole job: only its steps can tell a shard from a whole GPU.
+func (w *worker) mayShareGPUs() bool {
+	return w.slurm.Gres == "" || w.slurm.Count("shard")+w.slurm.Count("mps") > 0
 }
 
 func (w *worker) noJobWideMode(err error) error {
@@ -176,20 +130,11 @@ func (w *worker) noJobWideMode(err error) error {
 }
 
 // userName is for the log, which is not worth waiting for a slow directory service.
-func userName(uid string) string {
-	found := make(chan string, 1)
-	go func() {
-		defer close(found)
-		if u, err := user.LookupId(uid); err == nil {
-			found <- u.Username
-		}
-	}()
-	select {
-	case name, ok := <-found:
-		if ok {
-			return name
-		}
-	case <-time.After(time.Second):
+func (w *worker) userName() string {
+	uid := strconv.FormatUint(uint64(w.user.UID), 10)
+	found, err := timed.Run(time.Second, context.DeadlineExceeded, func() (*user.User, error) { return user.LookupId(uid) })
+	if err != nil {
+		return "uid " + uid
 	}
-	return "uid " + uid
+	return found.Username
 }

@@ -1,7 +1,9 @@
 package hook
 
 import (
+	"fmt"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -24,7 +26,7 @@ func host(t *testing.T) string {
 
 func serve(root string, driver cmode.Driver, words []string) string {
 	var out strings.Builder
-	Serve(words, &out, root, driver)
+	Serve(words, &out, root, func(cmode.Settings) cmode.Driver { return driver })
 	return out.String()
 }
 
@@ -60,14 +62,42 @@ log end of job 7 step 0 (root): GPU-0 (/dev/nvidia0): shared -> exclusive
 ok
 `, call("release"+step+"folder=7.0.1"))
 	for _, verb := range []string{"prolog", "claim-job", "epilog"} {
-		assert.Equal(t, "deadline 33000\nok\n", call(verb+" hook=1 job=7 step=4294967292 uid=0 node=n1"))
+		assert.Regexp(t, `^deadline \d+\nok\n$`, call(verb+" hook=1 job=7 step=4294967292 uid=0 node=n1"))
 	}
 	assert.Equal(t, "deadline 33000\nskip\nok\n", call("begin hook=1 job=7 step=0"))
 }
 
 func TestKeyOfALaterHookIsIgnoredAndItsVerbRefused(t *testing.T) {
-	assert.Equal(t, "deadline 33000\nok\n", serve(host(t), mock.New(), []string{"check", "hook=2", "colour=red"}))
-	assert.Equal(t, "deadline 33000\nerror cannot understand the hook: unknown verb \"paint\"\nfail\n", serve(host(t), mock.New(), []string{"paint"}))
+	assert.Equal(t, "deadline 33000\nok\n", serve(host(t), mock.New(), []string{"check", "hook=3", "colour=red"}))
+	assert.Equal(t, "error cannot understand the hook: unknown verb \"paint\"\nfail\n", serve(host(t), mock.New(), []string{"paint"}))
+}
+
+func TestCAndGoNameTheSameVariables(t *testing.T) {
+	source, err := os.ReadFile("../../spank/request.c")
+	require.NoError(t, err)
+	text := string(source)
+	for _, define := range regexp.MustCompile(`#define (\w+) (".*")`).FindAllStringSubmatch(text, -1) {
+		text = strings.ReplaceAll(text, define[1], define[2])
+	}
+	var names []string
+	for _, list := range regexp.MustCompile(`(?:step|prolog)_vars\[\] = \{([^}]*)\}`).FindAllStringSubmatch(strings.ReplaceAll(text, `" "`, ""), -1) {
+		names = append(names, regexp.MustCompile(`\w{5,}`).FindAllString(list[1], -1)...)
+	}
+	assert.Equal(t, append([]string{requestVar}, fallbacks...), names)
+}
+
+// Slurm has the option from 25.05, which no test cluster runs.
+func TestMPSIsRefusedWhereSrunWouldWaitForTheDaemon(t *testing.T) {
+	root := host(t)
+	srun := fmt.Sprint(root, "/proc/", os.Getppid())
+	require.NoError(t, os.MkdirAll(srun, 0o755))
+	for option, refused := range map[string]bool{"--wait-for-children": true, "--wait-for": true, "--wait": false, "--wait=5": false} {
+		require.NoError(t, os.WriteFile(srun+"/cmdline", []byte("srun\x00"+option+"\x00true\x00"), 0o644))
+		for route, isMPS := range map[string]bool{"option=mps": true, "env=SLURM_GPU_CMODE=mps": true, "option=shared": false} {
+			reply := serve(root, mock.New(), []string{"check", "hook=2", "client=srun", "arg=allow=shared,mps", route})
+			assert.Equal(t, refused && isMPS, strings.HasSuffix(reply, "leave it out, or ask for shared\nfail\n"), option+" "+route)
+		}
+	}
 }
 
 func FuzzProtocol(f *testing.F) {
@@ -79,8 +109,8 @@ func FuzzProtocol(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, words string) {
-		if strings.Contains(words, "SLURM_CONF") {
-			t.Skip("the prolog would read a file of this machine")
+		if verb, _, _ := strings.Cut(words, "\x00"); verb == "step" || verb == "child" || strings.Contains(words, "SLURM_CONF") {
+			t.Skip("it would need a socket, or read a file of this machine")
 		}
 		driver := mock.New(0)
 		reply := serve(host(t), driver, strings.Split(words, "\x00"))

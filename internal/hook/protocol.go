@@ -7,9 +7,11 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"time"
 	"unicode"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/mps"
 )
 
 // request is a hook's command line: a verb, then key=value words.
@@ -20,7 +22,8 @@ import (
 type request struct {
 	verb   string
 	step   cmode.Step
-	uid    string
+	tasks  uint32 // on this node
+	user   mps.User
 	node   string
 	client string            // the submitting program
 	args   []string          // from plugstack.conf
@@ -45,8 +48,16 @@ func parse(words []string) (request, error) {
 			r.step.ID, err = parseID(value)
 		case "folder":
 			r.step.Folder = value
+		case "tasks":
+			r.tasks, err = parseID(value)
 		case "uid":
-			r.uid = value
+			r.user.UID, err = parseID(value)
+		case "gid":
+			r.user.GID, err = parseID(value)
+		case "group":
+			var group uint32
+			group, err = parseID(value)
+			r.user.Groups = append(r.user.Groups, group)
 		case "node":
 			r.node = value
 		case "client":
@@ -73,17 +84,20 @@ func parseID(text string) (uint32, error) {
 	return uint32(id), err
 }
 
-// maxLine leaves room to spare in the hook's line buffer.
+func (r request) isExtern() bool { return r.step.Name() == "extern" }
+
+// maxLine leaves room to spare in every hook's line buffer.
 const maxLine = 900
 
-// reply writes the lines that spank/worker.c reads; docs/design.md lists them.
+// reply writes the lines that spank/reply.c reads; docs/design.md lists them.
 type reply struct {
-	mu  sync.Mutex
-	out io.Writer
+	mu   sync.Mutex
+	out  io.Writer
+	host string // starts each message
 }
 
-// line writes one line, whatever text holds.
-func (r *reply) line(kind, text string) {
+// printable makes any text one short line.
+func printable(text string) string {
 	text = strings.Map(func(c rune) rune {
 		if unicode.IsPrint(c) {
 			return c
@@ -93,8 +107,45 @@ func (r *reply) line(kind, text string) {
 	if len(text) > maxLine {
 		text = strings.ToValidUTF8(text[:maxLine], "") + "..."
 	}
+	return text
+}
+
+// line writes one line, and returns false if the hook has gone. The work is still worth
+// finishing then.
+func (r *reply) line(kind, text string) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	// If the hook has gone, the work is still worth finishing.
-	_, _ = io.WriteString(r.out, strings.TrimSpace(kind+" "+text)+"\n")
+	_, err := io.WriteString(r.out, strings.TrimSpace(kind+" "+printable(text))+"\n")
+	return err == nil
+}
+
+func (r *reply) deadline(d time.Duration) { r.line(deadlineLine(d), "") }
+
+func deadlineLine(d time.Duration) string { return fmt.Sprint("deadline ", d.Milliseconds()) }
+
+func (r *reply) tell(kind, text string) {
+	if r.host != "" {
+		text = r.host + ": " + text
+	}
+	r.line(kind, text)
+}
+
+// report gives each error a line, and returns whether there was none.
+func (r *reply) report(errs ...error) (ok bool) {
+	ok = true
+	for _, err := range errs {
+		if err != nil {
+			r.tell("error", err.Error())
+			ok = false
+		}
+	}
+	return ok
+}
+
+func (r *reply) verdict(ok bool) {
+	if ok {
+		r.line("ok", "")
+	} else {
+		r.line("fail", "")
+	}
 }

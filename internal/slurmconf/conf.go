@@ -4,146 +4,116 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
+	"time"
 )
 
-// usualPaths are where builds of Slurm look for slurm.conf; the last is the copy that a
-// configless node keeps.
-var usualPaths = []string{
-	"/etc/slurm/slurm.conf",
-	"/etc/slurm-llnl/slurm.conf",
-	"/usr/local/etc/slurm.conf",
-	"/run/slurm/conf/slurm.conf",
-}
-
-// Conf is slurm.conf.
+// Conf is slurm.conf, or a file of the same syntax, with its includes in place.
 type Conf struct {
 	path  string
-	lines file
+	lines []map[string]string // with the keys in lower case
 }
 
-// Load reads slurm.conf at path or, if that is empty, from the usual places.
+// Load reads slurm.conf at path or, if that is empty, where builds of Slurm look for it.
 func Load(path string) (*Conf, error) {
-	for _, usual := range usualPaths {
-		if _, err := os.Stat(usual); path == "" && err == nil {
-			path = usual
+	for _, usual := range []string{"/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc", "/run/slurm/conf"} {
+		if _, err := os.Stat(usual + "/slurm.conf"); path == "" && err == nil {
+			path = usual + "/slurm.conf"
 		}
 	}
 	if path == "" {
 		return nil, errors.New("cannot find slurm.conf: set SLURM_CONF")
 	}
-	lines, err := readInto(nil, path, 0)
-	if err != nil {
+	c := &Conf{path: path}
+	if err := c.read(path, 0); err != nil {
 		return nil, fmt.Errorf("cannot read slurm.conf: %w", err)
 	}
-	return &Conf{path, lines}, nil
+	return c, nil
+}
+
+// Beside reads a file in slurm.conf's folder, such as gres.conf. It returns its lines.
+func (c *Conf) Beside(name string) ([]map[string]string, error) {
+	other := &Conf{c.path, []map[string]string{{"clustername": c.Get("clustername")}}}
+	err := other.read(beside(c.path, name), 0)
+	return other.lines, err
 }
 
 // Plugstack returns the path of plugstack.conf.
 func (c *Conf) Plugstack() string {
-	return beside(c.path, cmp.Or(c.lines.get("plugstackconfig"), "plugstack.conf"))
+	return beside(c.path, cmp.Or(c.Get("plugstackconfig"), "plugstack.conf"))
 }
 
-// Get returns the value of a key, which must be in lower case.
-func (c *Conf) Get(key string) string { return c.lines.get(key) }
+// Get returns the last value of a key, which must be in lower case.
+func (c *Conf) Get(key string) (value string) {
+	for _, l := range c.lines {
+		value = cmp.Or(l[key], value)
+	}
+	return value
+}
 
 // Lists reports whether a key's comma list holds an item, in any letter case.
-func (c *Conf) Lists(key, item string) bool { return lists(c.Get(key), item) }
-
-// lists compares the names in a list such as "gpu:a100:4,shard:8".
-func lists(list, name string) bool {
-	for item := range strings.SplitSeq(list, ",") {
-		if item, _, _ = strings.Cut(item, ":"); strings.EqualFold(item, name) {
-			return true
-		}
-	}
-	return false
+func (c *Conf) Lists(key, item string) bool {
+	return slices.Contains(strings.Split(strings.ToLower(c.Get(key)), ","), strings.ToLower(item))
 }
 
 // NodeOf returns the name of the node that runs on a host, or "" if slurm.conf has none.
 func (c *Conf) NodeOf(hostname string) string {
 	short, _, _ := strings.Cut(hostname, ".")
 	for _, l := range c.lines {
-		names := expand(l["nodename"])
-		for i, host := range expand(cmp.Or(l["nodehostname"], l["nodename"])) {
-			if (host == hostname || host == short) && i < len(names) {
-				return names[i]
-			}
+		names, hosts := Expand(l["nodename"]), Expand(cmp.Or(l["nodehostname"], l["nodename"]))
+		if i := max(slices.Index(hosts, hostname), slices.Index(hosts, short)); i >= 0 && i < len(names) {
+			return names[i]
 		}
 	}
 	return ""
 }
 
-// gres returns a node's Gres list, or false if slurm.conf does not have the node.
-func (c *Conf) gres(node string) (string, bool) {
+// Node is what Slurm's configuration says about one node. The zero value knows nothing.
+type Node struct {
+	Listed                 bool   // slurm.conf has it, so it is not a dynamic node
+	Gres                   string // as in "gpu:a100:4,shard:8"; for a dynamic node, GresTypes
+	Constrained            bool   // Slurm is told to fence devices
+	StepLimit, EpilogLimit time.Duration
+}
+
+// Node describes a node. Its limits are those after which Slurm drains it; 0 is none.
+func (c *Conf) Node(name string) Node {
+	seconds := func(text string) time.Duration {
+		n, _ := strconv.ParseUint(text, 10, 16)
+		return time.Duration(n) * time.Second
+	}
+	lines, _ := c.Beside("cgroup.conf")
+	constrain := strings.ToLower((&Conf{lines: lines}).Get("constraindevices"))
+	node := Node{
+		Gres:        c.Get("grestypes"),
+		Constrained: slices.Contains([]string{"yes", "true", "up", "1"}, constrain) && strings.Contains(c.Get("taskplugin"), "cgroup"),
+		StepLimit:   seconds(cmp.Or(c.Get("unkillablesteptimeout"), "60")),
+		EpilogLimit: seconds(cmp.Or(c.Get("epilogtimeout"), c.Get("prologepilogtimeout"))),
+	}
 	inherited := ""
 	for _, l := range c.lines {
-		gres, ok := l["gres"]
-		if !ok {
-			gres = inherited
-		}
 		if strings.EqualFold(l["nodename"], "default") {
-			inherited = gres
-		} else if name, ok := l["nodename"]; ok && slices.Contains(expand(name), node) {
-			return gres, true
+			inherited = cmp.Or(l["gres"], inherited)
+		} else if l["nodename"] != "" && slices.Contains(Expand(l["nodename"]), name) {
+			node.Listed, node.Gres = true, cmp.Or(l["gres"], inherited)
 		}
 	}
-	return "", false
+	return node
 }
 
-// HasGres reports whether slurm.conf gives a node a kind of GRES.
-func (c *Conf) HasGres(node, kind string) bool {
-	gres, _ := c.gres(node)
-	return lists(gres, kind)
-}
-
-// MayShareGPUs is true unless slurm.conf shows that a node has neither shard nor mps.
-func (c *Conf) MayShareGPUs(node string) bool {
-	gres, known := c.gres(node)
-	if !known {
-		gres = c.Get("grestypes")
-	}
-	return lists(gres, "shard") || lists(gres, "mps")
-}
-
-// sibling reads a file that lies beside slurm.conf, and may be absent.
-func (c *Conf) sibling(name string) (file, error) {
-	path := beside(c.path, name)
-	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	}
-	return readInto(file{{"clustername": c.Get("clustername")}}, path, 0)
-}
-
-// ConstrainsDevices reports whether Slurm fences a job's devices.
-func (c *Conf) ConstrainsDevices() (bool, error) {
-	cgroup, err := c.sibling("cgroup.conf")
-	on := slices.Contains([]string{"yes", "true", "up", "1"}, strings.ToLower(cgroup.get("constraindevices")))
-	return on && (c.Lists("taskplugin", "task/cgroup") || c.Lists("taskplugin", "cgroup")), err
-}
-
-// GPUFiles returns the device files that gres.conf gives a node's GPUs, and whether Slurm
-// also detects that node's NVIDIA GPUs by itself.
-func (c *Conf) GPUFiles(node string) (files []string, detects bool, err error) {
-	gres, err := c.sibling("gres.conf")
-	everywhere, here := "", ""
-	for _, l := range gres {
-		name, named := l["nodename"]
-		switch {
-		case !named:
-			everywhere = cmp.Or(l["autodetect"], everywhere)
-		case slices.Contains(expand(name), node):
-			here = cmp.Or(l["autodetect"], here)
-		default:
-			continue
-		}
-		if list := cmp.Or(l["file"], l["files"], l["multiplefiles"]); list != "" && strings.EqualFold(l["name"], "gpu") {
-			files = append(files, expand(list)...)
+// Count returns how many of a kind of GRES the node has. Without Listed, 0 is none and
+// any other number is perhaps some.
+func (n Node) Count(kind string) (count int) {
+	for item := range strings.SplitSeq(strings.ToLower(n.Gres), ",") {
+		if fields := strings.Split(item, ":"); fields[0] == kind {
+			number, err := strconv.Atoi(fields[len(fields)-1])
+			if count += number; err != nil {
+				count++
+			}
 		}
 	}
-	detect := cmp.Or(here, everywhere)
-	return files, lists(detect, "nvml") || lists(detect, "nvidia") || lists(detect, "full"), err
+	return count
 }

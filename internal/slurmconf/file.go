@@ -11,50 +11,37 @@ import (
 
 const maxIncludeDepth = 10
 
-// line is the key=value pairs of one line, with the keys in lower case.
-type line map[string]string
+// release is the YY.MM of the Slurm that we are built for. The Makefile sets it.
+var release = "23.02"
 
-// file is slurm.conf, gres.conf or cgroup.conf, with its includes in place.
-type file []line
-
-// get returns the last value of a key.
-func (f file) get(key string) string {
-	value := ""
-	for _, l := range f {
-		if v, ok := l[key]; ok {
-			value = v
-		}
-	}
-	return value
-}
-
-// readInto appends the lines of path to f. An Include finds %c in the lines before it.
-func readInto(f file, path string, depth int) (file, error) {
+// read appends the lines of path. An Include finds %c in the lines before it.
+func (c *Conf) read(path string, depth int) error {
 	if depth > maxIncludeDepth {
-		return nil, fmt.Errorf("%s: includes itself", path)
+		return fmt.Errorf("%s: includes itself", path)
 	}
 	data, err := os.ReadFile(path)
-	if err != nil {
-		return nil, err
-	}
 	for _, text := range logicalLines(string(data)) {
 		words := strings.Fields(text)
 		if len(words) != 2 || !strings.EqualFold(words[0], "include") {
-			f = append(f, parseLine(text))
+			c.lines = append(c.lines, parseLine(text))
 			continue
 		}
-		pattern := beside(path, strings.ReplaceAll(words[1], "%c", strings.ToLower(f.get("clustername"))))
-		paths := []string{pattern}
-		if strings.Contains(pattern, "*") {
-			paths, _ = filepath.Glob(pattern)
+		name := strings.ReplaceAll(words[1], "%c", strings.ToLower(c.Get("clustername")))
+		// From 23.02 a name is relative to slurm.conf; before, to the file that includes it.
+		paths := Glob(beside(c.path, name))
+		if near := Glob(beside(path, name)); paths == nil || near != nil && release < "23.02" {
+			paths = near
+		}
+		if paths == nil && !strings.Contains(name, "*") {
+			return fmt.Errorf("%s includes %s, which does not exist", path, name)
 		}
 		for _, included := range paths {
-			if f, err = readInto(f, included, depth+1); err != nil {
-				return nil, err
+			if err := c.read(included, depth+1); err != nil {
+				return err
 			}
 		}
 	}
-	return f, nil
+	return err
 }
 
 // beside resolves a name that may be relative to the folder of path.
@@ -81,8 +68,8 @@ func logicalLines(data string) []string {
 }
 
 // parseLine allows spaces around "=" and double quotes around a value.
-func parseLine(text string) line {
-	l := line{}
+func parseLine(text string) map[string]string {
+	l := map[string]string{}
 	for {
 		key, rest, ok := strings.Cut(text, "=")
 		if !ok {

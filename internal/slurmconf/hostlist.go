@@ -9,63 +9,42 @@ import (
 // maxNames bounds what one expression may expand to.
 const maxNames = 1 << 18
 
-// expand turns Slurm's "a[1-2,05],b" into a1, a2, a05 and b. What it cannot read, it
-// leaves out.
-func expand(list string) []string {
-	var names []string
-	depth, from := 0, 0
-	for i, c := range []byte(list + ",") {
-		switch {
-		case c == '[':
-			depth++
-		case c == ']':
-			depth--
-		case c == ',' && depth == 0:
-			names = expandOne(names, list[from:i])
-			from = i + 1
+// Expand turns Slurm's "a[1-2,05],b" into a1, a2, a05 and b. It returns nil for a list
+// that it cannot read.
+func Expand(list string) (names []string) {
+	partial := []string{""}
+	for list += ","; list != ""; {
+		end := strings.IndexAny(list, "[],")
+		text, mark, numbers := list[:end], list[end], []string{""}
+		if list = list[end+1:]; mark == '[' {
+			var ranges string
+			ranges, list, _ = strings.Cut(list, "]")
+			numbers = expandRanges(ranges)
+		}
+		if mark == ']' || numbers == nil || len(names)+len(partial)*len(numbers) > maxNames {
+			return nil
+		}
+		var longer []string
+		for i := range len(partial) * len(numbers) {
+			longer = append(longer, partial[i/len(numbers)]+text+numbers[i%len(numbers)])
+		}
+		if partial = longer; mark == ',' {
+			names, partial = append(names, partial...), []string{""}
 		}
 	}
 	return names
 }
 
-func expandOne(names []string, pattern string) []string {
-	partial := []string{""}
-	for {
-		prefix, rest, hasRange := strings.Cut(pattern, "[")
-		ranges, after, closed := strings.Cut(rest, "]")
-		numbers := []string{""}
-		if hasRange {
-			numbers = expandRanges(ranges)
-		}
-		if hasRange != closed || len(names)+len(partial)*len(numbers) > maxNames {
-			return names
-		}
-		var longer []string
-		for _, start := range partial {
-			for _, number := range numbers {
-				longer = append(longer, start+prefix+number)
-			}
-		}
-		if partial, pattern = longer, after; !hasRange {
-			return append(names, partial...)
-		}
-	}
-}
-
-func expandRanges(ranges string) []string {
-	var numbers []string
+func expandRanges(ranges string) (numbers []string) {
 	for span := range strings.SplitSeq(ranges, ",") {
-		first, last, isSpan := strings.Cut(span, "-")
-		if !isSpan {
-			last = first
-		}
-		low, lowErr := strconv.ParseUint(first, 10, 32)
-		high, highErr := strconv.ParseUint(last, 10, 32)
+		ends := strings.SplitN(span, "-", 2)
+		low, lowErr := strconv.ParseUint(ends[0], 10, 32)
+		high, highErr := strconv.ParseUint(ends[len(ends)-1], 10, 32)
 		if lowErr != nil || highErr != nil || high < low || uint64(len(numbers))+high-low > maxNames {
 			return nil
 		}
 		for n := low; n <= high; n++ {
-			numbers = append(numbers, fmt.Sprintf("%0*d", len(first), n))
+			numbers = append(numbers, fmt.Sprintf("%0*d", len(ends[0]), n))
 		}
 	}
 	return numbers

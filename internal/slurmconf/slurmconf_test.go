@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -31,11 +32,12 @@ func TestHostlistsExpand(t *testing.T) {
 	for list, want := range map[string]string{
 		"a[1-2,05],b":    "a1 a2 a05 b",
 		"r[1-2]n[09-10]": "r1n09 r1n10 r2n09 r2n10",
-		"a[2-1],b":       "b",
+		"a[2-1],b":       "",
+		"a]":             "",
 		"a[1":            "",
 		"a[0-999999999]": "",
 	} {
-		assert.Equal(t, want, strings.Join(expand(list), " "), list)
+		assert.Equal(t, want, strings.Join(Expand(list), " "), list)
 	}
 }
 
@@ -55,7 +57,7 @@ func TestFileThatIncludesItselfIsAnError(t *testing.T) {
 	assert.ErrorContains(t, err, "includes itself")
 }
 
-func TestNodeMayShareGPUsUnlessShownNotTo(t *testing.T) {
+func TestNodeMayHaveShardsUnlessShownNotTo(t *testing.T) {
 	conf := load(t, `GresTypes=gpu,shard,mps
 		NodeName=whole[01-02] Gres=gpu:a100:4
 		NodeName=DEFAULT Gres=gpu:4,Shard:8
@@ -63,9 +65,9 @@ func TestNodeMayShareGPUsUnlessShownNotTo(t *testing.T) {
 		NodeName=overrides Gres=gpu:4
 		NodeName=mps Gres=gpu:1,mps:100`)
 	for node, shares := range map[string]bool{"whole02": false, "inherits": true, "overrides": false, "mps": true, "dynamic": true} {
-		assert.Equal(t, shares, conf.MayShareGPUs(node), node)
+		assert.Equal(t, shares, conf.Node(node).Count("shard")+conf.Node(node).Count("mps") > 0, node)
 	}
-	assert.False(t, load(t, "GresTypes=gpu").MayShareGPUs("dynamic"))
+	assert.Zero(t, load(t, "GresTypes=gpu").Node("dynamic").Count("shard"))
 }
 
 func TestHostIsFoundByItsNodeHostname(t *testing.T) {
@@ -73,17 +75,26 @@ func TestHostIsFoundByItsNodeHostname(t *testing.T) {
 	assert.Equal(t, []string{"n2", "plain", ""}, []string{conf.NodeOf("gpu9.cluster"), conf.NodeOf("plain"), conf.NodeOf("n1")})
 }
 
-func TestGresConfGivesEachNodeItsOwnFiles(t *testing.T) {
-	conf := load(t, "", "gres.conf", `AutoDetect=nvml
-		NodeName=a AutoDetect=off Name=gpu File=/dev/nvidia[0-1]
-		NodeName=a Name=mps File=/dev/nvidia7
-		NodeName=b Name=gpu File=/dev/nvidia5`)
-	files, detects, err := conf.GPUFiles("a")
-	require.NoError(t, err)
-	assert.Equal(t, []string{"/dev/nvidia0", "/dev/nvidia1"}, files)
-	assert.False(t, detects)
-	_, detects, _ = conf.GPUFiles("b")
-	assert.True(t, detects)
+func TestNodeHasItsCountsAndSlurmsLimits(t *testing.T) {
+	for gres, count := range map[string]int{"gpu": 1, "GPU:4": 4, "gpu:a100": 1, "gpu:a:2,gpu:1g.5gb:7,gpux:9": 9, "gpu:no_consume:4": 4, "shard:1K": 0} {
+		assert.Equal(t, count, load(t, "NodeName=n1 Gres="+gres).Node("n1").Count("gpu"), gres)
+	}
+	assert.Equal(t, Node{StepLimit: time.Minute}, load(t, "").Node("n1"))
+	assert.Equal(t, Node{Listed: true, Constrained: true, StepLimit: 180 * time.Second, EpilogLimit: 20 * time.Second},
+		load(t, "NodeName=n1\nTaskPlugin=affinity,cgroup\nunkillablesteptimeout=180\nEpilogTimeout=20\nPrologEpilogTimeout=90",
+			"cgroup.conf", "ConstrainDevices=YES\r\n").Node("n1"))
+}
+
+func TestNestedIncludeFollowsTheRuleOfItsSlurm(t *testing.T) {
+	defer func(built string) { release = built }(release)
+	files := []string{"d/outer", "Include both\nInclude near\nInclude d/far", "both", "A=top", "d/both", "A=near", "d/near", "B=1", "d/far", "C=1"}
+	for built, want := range map[string]string{"22.05": "near11", "23.02": "top11", "26.05": "top11"} {
+		release = built
+		conf := load(t, "Include d/outer", files...)
+		assert.Equal(t, want, conf.Get("a")+conf.Get("b")+conf.Get("c"), built)
+	}
+	_, err := Load(etc(t, "slurm.conf", "Include none") + "/slurm.conf")
+	assert.ErrorContains(t, err, "includes none, which does not exist")
 }
 
 func TestPlugstackIsReadAsSlurmReadsIt(t *testing.T) {
@@ -109,7 +120,7 @@ func FuzzSlurmConf(f *testing.F) {
 			require.NotContains(t, logical, "\n")
 			for key, value := range parseLine(logical) {
 				require.NotContains(t, key, "=")
-				require.LessOrEqual(t, len(expand(value)), maxNames)
+				require.LessOrEqual(t, len(Expand(value)), maxNames)
 			}
 		}
 	})

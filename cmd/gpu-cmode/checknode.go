@@ -1,0 +1,125 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"gpu_cmode/cmode"
+	"gpu_cmode/internal/mps"
+	"gpu_cmode/internal/timed"
+)
+
+func (c *checker) checkNode(settings cmode.Settings) {
+	h := c.open(settings)
+	running, lacksPlugin := findSlurmd()
+	if c.conf != nil && !c.node.Listed {
+		if !running {
+			if devices, _ := h.Devices(); len(devices) > 0 {
+				warn("the GPUs are not checked, since slurm.conf has no node %s and slurmd is not running: set SLURMD_NODENAME if this is a node", c.name)
+			}
+			return
+		}
+		if gres, ok := askGres(c.name); ok {
+			c.node.Gres, c.node.Listed = gres, true
+		} else {
+			warn("Slurm does not say which GPUs node %s has: set SLURMD_NODENAME if it has another name", c.name)
+		}
+	}
+	if err := h.CheckState(); err != nil {
+		c.fault("%w", err)
+		return
+	}
+	if !c.checkGPUs(h, settings) {
+		return
+	}
+	if _, err := settings.Request("mps"); err == nil {
+		if err := mps.CheckPrograms(settings.NvidiaPath); err != nil {
+			c.fault("allow= lists mps, but: %w", err)
+		}
+	}
+	// A partition's default needs the prolog.
+	noProlog := warn
+	if len(settings.Partitions) > 0 {
+		noProlog = c.fault
+	}
+	if lacksPlugin {
+		noProlog("slurmd started before the plugin was listed, so it runs neither the plugin's prolog nor its epilog: restart slurmd")
+	}
+	if c.conf == nil {
+		return
+	}
+	if c.conf.Lists("prologflags", "RunInJob") {
+		noProlog("under PrologFlags=RunInJob Slurm runs neither the plugin's prolog nor its epilog, so there is no job-wide mode and no partition_default=")
+	}
+	if !c.node.Constrained {
+		warn("ConstrainDevices is off, so only Slurm's list says which GPUs are a job's: set TaskPlugin=task/cgroup, and ConstrainDevices=yes in cgroup.conf")
+	}
+	if c.node.Listed && c.node.Count("shard") > 0 && cmp.Or(settings.Default, cmode.Shared) != cmode.Shared {
+		warn("%s has shards, but its GPUs default to %s, so jobs cannot share them: add node_default=shared:%[1]s", c.name, settings.Default)
+	}
+	if strings.Contains(strings.ToLower(c.node.Gres), ":no_consume") {
+		warn("with no_consume, Slurm does not say which GPUs are a step's, so no mode is set on %s", c.name)
+	}
+}
+
+// checkGPUs returns whether the node has NVIDIA's GPUs and their driver.
+func (c *checker) checkGPUs(h host, settings cmode.Settings) bool {
+	gpus, err := h.Status()
+	if err != nil {
+		if h.faultsOf(nil, err) != nil {
+			c.fault("%w; repair the driver until nvidia-smi works", err)
+		}
+		return false
+	}
+	c.faults = append(c.faults, slices.DeleteFunc(h.faultsOf(gpus, nil), func(err error) bool { return errors.Is(err, os.ErrPermission) })...)
+	if err := h.compareGPUs(gpus); err != nil {
+		c.fault("%w", err)
+	}
+	if os.Geteuid() == 0 {
+		c.checkModes(h, gpus)
+	} else {
+		warn("the GPUs' modes, the claims in /run/gpu_cmode and slurmd are not checked: that part needs root")
+	}
+	warnOfPersistence(h, gpus, settings.Timeout)
+	return len(gpus) > 0
+}
+
+// checkModes looks twice, since a step may be changing a mode just now.
+func (c *checker) checkModes(h host, first []cmode.Status) {
+	if !slices.ContainsFunc(first, wrongMode) {
+		return
+	}
+	time.Sleep(time.Second)
+	second, _ := h.Status()
+	for _, gpu := range second {
+		if wrongMode(gpu) && slices.ContainsFunc(first, func(was cmode.Status) bool {
+			return was.GPU == gpu.GPU && was.Mode == gpu.Mode && was.Expected == gpu.Expected
+		}) {
+			c.fault("%s is %s, but should be %s: run gpu-cmode reset", gpu.Path, gpu.Mode, gpu.Expected)
+		}
+	}
+}
+
+func warnOfPersistence(h host, gpus []cmode.Status, timeout time.Duration) {
+	off, err := timed.Run(timeout, context.DeadlineExceeded, func() (off []string, _ error) {
+		for _, gpu := range gpus {
+			if gpu.Mode == "" {
+				continue
+			}
+			if on, err := h.driver.Persistent(gpu.UUID); err == nil && !on {
+				off = append(off, gpu.Path)
+			}
+		}
+		return off, nil
+	})
+	if err != nil {
+		warn("the driver did not say in time whether persistence mode is on")
+	} else if len(off) > 0 {
+		warn("persistence mode is off on %s, so the driver starts slowly, and may forget an idle GPU's mode: run nvidia-persistenced", strings.Join(off, ", "))
+	}
+}

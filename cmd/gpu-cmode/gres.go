@@ -1,0 +1,124 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"gpu_cmode/cmode"
+	"gpu_cmode/internal/slurmconf"
+	"gpu_cmode/nvml"
+)
+
+// This file compares the GPUs that the kernel, the driver and Slurm each say the node has.
+
+// gpuFiles returns the device files that gres.conf gives this node's GPUs, and whether
+// Slurm also finds NVIDIA's by itself.
+func (s *site) gpuFiles() (files []string, detects bool, err error) {
+	if s.conf == nil {
+		return nil, true, nil
+	}
+	lines, err := s.conf.Beside("gres.conf")
+	everywhere, here := s.conf.Get("autodetect"), ""
+	for _, l := range lines {
+		switch {
+		case l["nodename"] == "":
+			everywhere = cmp.Or(l["autodetect"], everywhere)
+		case slices.Contains(slurmconf.Expand(l["nodename"]), s.name):
+			here = cmp.Or(l["autodetect"], here)
+		default:
+			continue
+		}
+		if list := cmp.Or(l["file"], l["files"], l["multiplefiles"]); list != "" && strings.EqualFold(l["name"], "gpu") {
+			for _, file := range slurmconf.Expand(list) {
+				target, _ := filepath.EvalSymlinks(file)
+				files = append(files, cmp.Or(target, file))
+			}
+		}
+	}
+	if errors.Is(err, os.ErrNotExist) {
+		// A dynamic node can be told how to find its GPUs on slurmd's command line.
+		return nil, everywhere != "" || !s.conf.Node(s.name).Listed, nil
+	}
+	detect := strings.ToLower(cmp.Or(here, everywhere))
+	return files, strings.Contains(detect, "nv") || strings.Contains(detect, "full"), err
+}
+
+// expected returns how many NVIDIA GPUs, or instances of MIG, Slurm gives this node.
+func (h host) expected() int {
+	files, _, _ := h.gpuFiles()
+	nvidia, other := h.Vendors()
+	if !h.node.Listed || files == nil && other && !nvidia {
+		return 0
+	}
+	others := slices.DeleteFunc(files, func(file string) bool { return strings.Contains(file, "nvidia") })
+	return max(h.node.Count("gpu")-len(others), 0)
+}
+
+// faultsOf collects the errors of Status or Reset. A host without NVIDIA's GPUs needs no driver.
+func (h host) faultsOf(gpus []cmode.Status, err error) (faults []error) {
+	if errors.Is(err, nvml.ErrNoDriver) && h.expected() == 0 {
+		devices, _ := h.Devices()
+		// Where Slurm cannot say, as on a configless node at boot, the PCI bus does.
+		if card, _ := h.Vendors(); len(devices) == 0 && (h.node.Listed || !card) {
+			return nil
+		}
+	}
+	if err != nil {
+		return []error{err}
+	}
+	for _, gpu := range gpus {
+		if gpu.Err != nil {
+			faults = append(faults, gpu.Err)
+		}
+	}
+	return faults
+}
+
+func anyMIG(gpus []cmode.Status) bool {
+	return slices.ContainsFunc(gpus, func(gpu cmode.Status) bool { return gpu.MIG })
+}
+
+// checkNoneIsMissing returns an error if the driver lacks a GPU that Slurm counts on.
+func (h host) checkNoneIsMissing(gpus []cmode.Status) error {
+	if expected := h.expected(); len(gpus) < expected && !anyMIG(gpus) {
+		return fmt.Errorf("Slurm gives %s %d GPUs, but the driver has %d: look at nvidia-smi and the kernel's log", h.name, expected, len(gpus)) //nolint:staticcheck // a name
+	}
+	return nil
+}
+
+// compareGPUs returns the first disagreement.
+func (h host) compareGPUs(gpus []cmode.Status) error {
+	if err := h.checkNoneIsMissing(gpus); err != nil {
+		return err
+	}
+	files, detects, err := h.gpuFiles()
+	if err != nil {
+		return fmt.Errorf("cannot read gres.conf: %w", err)
+	}
+	var unlisted []string
+	for _, gpu := range gpus {
+		if gpu.Path == "" {
+			continue
+		}
+		if _, err := os.Stat(gpu.Path); err != nil {
+			return fmt.Errorf("the driver has %s, but %s is missing: run nvidia-modprobe -c %d", gpu.UUID, gpu.Path, gpu.Device)
+		}
+		if !detects && !slices.Contains(files, gpu.Path) {
+			unlisted = append(unlisted, gpu.Path)
+		}
+	}
+	switch expected := h.expected(); {
+	case unlisted != nil:
+		return fmt.Errorf("gres.conf leaves out %s on %s: list every GPU with File=", strings.Join(unlisted, ", "), h.name)
+	case h.node.Listed && len(gpus) > expected:
+		return fmt.Errorf("%s has %d GPUs, but its Gres= gives %d: count them all", h.name, len(gpus), expected)
+	case len(gpus) < expected:
+		warn("MIG is on, so the %d GPUs cannot be compared with the %d of Gres=", len(gpus), expected)
+	}
+	return nil
+}

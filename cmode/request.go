@@ -1,0 +1,53 @@
+package cmode
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// mpsName is the name of a request, and no Mode: the driver knows no such state.
+const mpsName = "mps"
+
+// Request is what a step asks for. The zero value asks for nothing.
+type Request struct {
+	Mode Mode
+	MPS  bool // an MPS daemon too; Mode is then Exclusive
+	// Weak marks a partition's default. It yields to any other request, and where it
+	// cannot apply it does nothing.
+	Weak bool
+}
+
+// String returns the name that users know the request by.
+func (r Request) String() string {
+	if r.MPS {
+		return mpsName
+	}
+	return string(r.Mode)
+}
+
+// Request returns what a user's text asks for, if the site allows it.
+func (s Settings) Request(text string) (Request, error) {
+	request, err := parseRequest(text, s.allow)
+	if err != nil {
+		return Request{}, err
+	}
+	if !slices.Contains(s.allow, request.String()) {
+		return Request{}, fmt.Errorf("this site does not allow mode %s: use %s", quote(text), oneOf(s.allow))
+	}
+	return request, nil
+}
+
+// Permit returns the mode that a user's text asks for, if the site allows it.
+func (s Settings) Permit(text string) (Mode, error) {
+	request, err := s.Request(text)
+	return request.Mode, err
+}
+
+func parseRequest(text string, choices []string) (Request, error) {
+	if strings.ToLower(text) == mpsName {
+		return Request{Mode: Exclusive, MPS: true}, nil
+	}
+	mode, err := parseMode(text, choices)
+	return Request{Mode: mode}, err
+}

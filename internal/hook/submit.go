@@ -1,0 +1,63 @@
+package hook
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"gpu_cmode/cmode"
+)
+
+// checkSubmission judges a request on the submit host.
+func (w *worker) checkSubmission() error {
+	// A job that is submitted from inside a shard job inherits this, and would look like one.
+	// Slurm sets it again if it is.
+	if w.env[shardsVar] != "" {
+		w.line("unset", shardsVar)
+	}
+	if w.option == nil {
+		// Only a warning: a step without a GPU runs, whatever the variable holds.
+		request, err := w.settings.Request(w.env[requestVar])
+		if err != nil && w.env[requestVar] != "" {
+			w.line("warn", fmt.Sprintf("%s: %v; a step with a GPU will fail", requestVar, err))
+		}
+		return w.checkWaiting(request)
+	}
+	request, err := w.permit(*w.option)
+	if err != nil {
+		return err
+	}
+	return errors.Join(w.checkWaiting(request), w.checkComponent(request))
+}
+
+// checkWaiting refuses what would hang: with this option, a task ends only when all the
+// processes in its cgroup have, and the daemon is one. Only srun's command line shows it.
+func (w *worker) checkWaiting(request cmode.Request) error {
+	if !request.MPS || w.client != "srun" {
+		return nil
+	}
+	const option = "--wait-for-children"
+	line, _ := os.ReadFile(fmt.Sprintf("%s/proc/%d/cmdline", w.root, os.Getppid()))
+	for word := range strings.SplitSeq(string(line), "\x00") {
+		if len(word) > len("--wait") && strings.HasPrefix(option, word) {
+			return errors.New(option + " would wait for the MPS daemon for ever: leave it out, or ask for shared")
+		}
+	}
+	return nil
+}
+
+// checkComponent sees that the components of a heterogeneous job agree. They share one
+// environment, and so one request.
+func (w *worker) checkComponent(request cmode.Request) error {
+	switch {
+	case w.earlier == nil:
+	case *w.earlier == "" && w.client == "sbatch": // which has sealed that environment by now
+		return errors.New("give --gpu_cmode in the first component of a heterogeneous batch job: it holds for all")
+	case *w.earlier != "":
+		if earlier, _ := w.permit(*w.earlier); earlier != request {
+			return fmt.Errorf("the components of a heterogeneous job cannot differ in mode: give --gpu_cmode=%s in the first, or start them as separate steps", request)
+		}
+	}
+	return nil
+}

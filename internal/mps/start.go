@@ -1,0 +1,162 @@
+package mps
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"runtime"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"gpu_cmode/internal/timed"
+)
+
+const pollInterval = 2 * time.Millisecond
+
+// Start starts the daemon in the caller's cgroups, and returns it once it answers. Of one
+// that has started before, it only checks that it answers.
+func (d Daemon) Start(user User, timeout time.Duration, nvidiaPath []string) (Daemon, error) {
+	if user.UID == 0 {
+		return d, errors.New("a daemon of root's would serve every user: submit the job as another user")
+	}
+	ctx, stop := timed.Limit(timeout, fmt.Errorf("the MPS daemon did not answer within %gs", timeout.Seconds()))
+	defer stop()
+	if d.PID != 0 {
+		if err := d.tell(ctx, "get_server_list", "", nvidiaPath); err != nil {
+			return d, cmp.Or(context.Cause(ctx), errors.New("the MPS daemon of the job's script no longer answers"))
+		}
+		return d, nil
+	}
+	if err := CheckPrograms(nvidiaPath); err != nil {
+		return d, err
+	}
+	d.User = user
+	// Record it first, so that whatever exists can be found after we are killed.
+	if err := d.save(); err != nil {
+		return d, err
+	}
+	err := d.launch(ctx, nvidiaPath)
+	if err != nil {
+		_ = d.stop(time.Second, false, nvidiaPath) // if this fails, the record stays for the release
+	}
+	return d, err
+}
+
+func (d Daemon) logs() string { return d.Folder + "/logs" }
+
+// makeFolders returns a file for the daemon's output.
+func (d *Daemon) makeFolders() (*os.File, error) {
+	if err := os.Mkdir(d.Folder, 0o700); err != nil {
+		return nil, err
+	}
+	output, err := os.Create(d.Folder + "/output")
+	for _, dir := range []string{d.Pipes(), d.logs()} {
+		err = cmp.Or(err, os.Mkdir(dir, 0o700), os.Chown(dir, int(d.UID), int(d.GID)))
+	}
+	var info unix.Stat_t
+	err = cmp.Or(err, unix.Lstat(d.Folder, &info), os.Chmod(d.Folder, 0o711))
+	d.Inode = [2]uint64{info.Dev, info.Ino}
+	return output, err
+}
+
+func (d *Daemon) launch(ctx context.Context, nvidiaPath []string) error {
+	output, err := d.makeFolders()
+	if err != nil {
+		return err
+	}
+	defer func() { _ = output.Close() }()
+	program, err := find(control, nvidiaPath)
+	if err != nil {
+		return err
+	}
+	// The shell holds the daemon back until its process id is on record. With -d, only
+	// files that the user can write would tell that id.
+	cmd := d.command(context.Background(), nvidiaPath, "/bin/sh", "-c", `read -r _ && exec "$0" -f </dev/null`, program)
+	cmd.Env = append(cmd.Env, PipesVar+"="+d.Pipes(), "CUDA_MPS_LOG_DIRECTORY="+d.logs(), "CUDA_VISIBLE_DEVICES="+uuids(d.GPUs))
+	cmd.Stdout, cmd.Stderr = output, output
+	gate, err := cmd.StdinPipe()
+	if err == nil {
+		err = startUnblocked(cmd)
+	}
+	if err != nil {
+		return err
+	}
+	defer func() { _ = gate.Close() }()
+	d.PID = cmd.Process.Pid
+	if err := d.save(); err != nil {
+		return err
+	}
+	_, _ = io.WriteString(gate, "\n") // if the shell has died, Wait says so
+
+	ended := make(chan struct{})
+	go func() {
+		_ = cmd.Wait()
+		close(ended)
+	}()
+	for {
+		select {
+		case <-ended:
+			words := make([]byte, 200)
+			n, _ := output.ReadAt(words, 0)
+			return fmt.Errorf("the MPS daemon did not start: %s, with the output %q", cmd.ProcessState, strings.TrimSpace(string(words[:n])))
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-time.After(pollInterval):
+		}
+		if _, err := os.Lstat(d.Pipes() + "/control"); err == nil && d.tell(ctx, "get_server_list", "", nvidiaPath) == nil {
+			return nil
+		}
+	}
+}
+
+// command runs a program as the user, in a session of its own, with nothing that the user has exported.
+func (d Daemon) command(ctx context.Context, nvidiaPath []string, program string, args ...string) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, program, args...)
+	cmd.Dir = "/"
+	cmd.Env = []string{"PATH=" + strings.Join(slices.Concat(nvidiaPath, systemPath), ":")}
+	if len(nvidiaPath) > 0 {
+		cmd.Env = append(cmd.Env, "LD_LIBRARY_PATH="+strings.Join(nvidiaPath, ":"))
+	}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Credential: &syscall.Credential{Uid: d.UID, Gid: d.GID, Groups: d.Groups}}
+	return cmd
+}
+
+// startUnblocked keeps a child from inheriting the worker's blocked signals.
+func startUnblocked(cmd *exec.Cmd) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	var none, blocked unix.Sigset_t
+	if err := unix.PthreadSigmask(unix.SIG_SETMASK, &none, &blocked); err != nil {
+		return err
+	}
+	defer func() { _ = unix.PthreadSigmask(unix.SIG_SETMASK, &blocked, nil) }()
+	return cmd.Start()
+}
+
+// tell has the control program send one line to the daemon, whose "/" is at root.
+func (d Daemon) tell(ctx context.Context, line, root string, nvidiaPath []string) error {
+	program, err := find(control, nvidiaPath)
+	if err != nil {
+		return err
+	}
+	folder, err := d.openFolder(root)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = folder.Close() }()
+	cmd := d.command(ctx, nvidiaPath, program)
+	// By descriptor: under job_container/tmpfs, this process's /dev/shm is not the job's.
+	cmd.ExtraFiles = []*os.File{folder}
+	cmd.Env = append(cmd.Env, PipesVar+"=/proc/self/fd/3/pipes")
+	cmd.Stdin = strings.NewReader(line + "\n")
+	cmd.SysProcAttr.Pdeathsig = syscall.SIGKILL
+	return cmd.Run()
+}

@@ -1,0 +1,98 @@
+package nvml
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+
+	"github.com/NVIDIA/go-nvml/pkg/dl"
+	nv "github.com/NVIDIA/go-nvml/pkg/nvml"
+
+	"gpu_cmode/internal/trusted"
+)
+
+const library = "libnvidia-ml.so.1"
+
+// ErrNoDriver says that the library or the kernel's module is missing.
+var ErrNoDriver = errors.New("no NVIDIA driver")
+
+// go-nvml binds late, and calling a symbol that the library lacks kills the process.
+var required = []string{
+	"nvmlInit_v2",
+	"nvmlShutdown",
+	"nvmlErrorString",
+	"nvmlDeviceGetCount_v2",
+	"nvmlDeviceGetHandleByIndex_v2",
+	"nvmlDeviceGetMinorNumber",
+	"nvmlDeviceGetUUID",
+	"nvmlDeviceGetComputeMode",
+	"nvmlDeviceSetComputeMode",
+}
+
+// use starts NVML if need be, and keeps it up until done is called.
+func (d *Driver) use() (done func(), err error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if !d.started && d.err == nil {
+		d.err = d.start()
+		d.started = d.err == nil
+	}
+	d.calls.Add(1)
+	return func() { d.calls.Add(-1) }, d.err
+}
+
+func (d *Driver) start() error {
+	if d.lib == nil {
+		if err := d.open(); err != nil {
+			return err
+		}
+	}
+	ret := nv.Init()
+	if ret == nv.ERROR_DRIVER_NOT_LOADED {
+		return fmt.Errorf("%w: %w", ErrNoDriver, failure("nvmlInit", ret))
+	}
+	return failure("nvmlInit", ret)
+}
+
+// open comes before go-nvml's Init, which drops the loader's words. The loader then gives
+// go-nvml this same library, by its name.
+func (d *Driver) open() error {
+	path, err := trusted.Find(d.Folders, library)
+	if err != nil {
+		return err
+	}
+	d.lib = dl.New(cmp.Or(path, library), dl.RTLD_LAZY|dl.RTLD_GLOBAL)
+	if err := d.lib.Open(); err != nil {
+		return fmt.Errorf("%w: %w; if it is installed elsewhere, give its folder as nvidia_path= in plugstack.conf", ErrNoDriver, err)
+	}
+	for _, symbol := range required {
+		if err := d.need(symbol); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Stop closes the GPUs, unless a call is still under way. The next call starts NVML again.
+func (d *Driver) Stop() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.started && d.calls.Load() == 0 && nv.Shutdown() == nv.SUCCESS {
+		d.started = false
+		d.handles.Clear()
+	}
+}
+
+func (d *Driver) need(symbol string) error {
+	if d.lib.Lookup(symbol) != nil {
+		return fmt.Errorf("%s lacks %s: update the NVIDIA driver", library, symbol)
+	}
+	return nil
+}
+
+func failure(call string, ret nv.Return) error {
+	if ret == nv.SUCCESS {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", call, ret)
+}

@@ -1,0 +1,38 @@
+/* Looks into /run/gpu_cmode, only to see whether a worker has anything to do. */
+#include "plugin.h"
+
+#include <dirent.h>
+#include <sys/file.h>
+
+#define STATE_DIR "/run/gpu_cmode"
+
+/* The prolog leaves "job7" for job 7's own request, and "default7" for its partition's. */
+bool has_note(struct hook h, const char *kind)
+{
+	char path[64];
+	uint32_t job = 0;
+
+	spank_get_item(h.sp, S_JOB_ID, &job);
+	snprintf(path, sizeof(path), STATE_DIR "/%s%u", kind, job);
+	return !access(path, F_OK);
+}
+
+/* A step's folder outlives its lock only while something of the step is left to put back. */
+bool any_step_ended(void)
+{
+	DIR *steps = opendir(STATE_DIR "/steps");
+	bool ended = false;
+
+	if (!steps)
+		return false;
+	for (struct dirent *entry; !ended && (entry = readdir(steps));) {
+		int fd = *entry->d_name == '.' ? -1 : openat(dirfd(steps), entry->d_name, O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+
+		if (fd >= 0) {
+			ended = !flock(fd, LOCK_SH | LOCK_NB);
+			close(fd);
+		}
+	}
+	closedir(steps);
+	return ended;
+}

@@ -1,0 +1,156 @@
+package test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"gpu_cmode/test/internal/cluster"
+	"gpu_cmode/test/internal/rig"
+)
+
+func TestCheckPassesOnHealthyHostsAndChangesNothing(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	assert.Equal(t, cluster.Result{}, r.N1.Root("env -i SLURMD_NODENAME=n1 /usr/sbin/gpu-cmode check"))
+	assert.Equal(t, cluster.Result{}, r.Login.Root("gpu-cmode check"))
+	assert.Equal(t, cluster.Result{}, r.Login.Root("gpu-cmode reset"))
+	r.N1.SetModes("SEEE")
+	assert.Equal(t, 1, r.N1.Root("gpu-cmode check").Code)
+	assert.Equal(t, "SEEE", r.N1.Modes())
+	assert.NoDirExists(t, r.N1.Path("/run/gpu_cmode"))
+	r.N1.SetModes("EEEE")
+}
+
+// inCopy runs a command of gpu-cmode after a change to a copy of Slurm's configuration.
+func inCopy(host *cluster.Host, change, command string) cluster.Result {
+	return host.Root("rm -rf /site; cp -rL /etc/slurm /site; cd /site; " + change + "\nPATH=/site:$PATH SLURM_CONF=/site/slurm.conf gpu-cmode " + command)
+}
+
+func TestCheckNamesEachFaultAndItsCure(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	for _, c := range []struct {
+		harm, says string
+		code       int
+	}{
+		{": >plugstack.conf", "does not list the plugin: run gpu-cmode enable", 1},
+		{"echo Required gpu_cmode.so >plugstack.conf", `plugstack.conf:1: Slurm ignores "Required gpu_cmode.so"`, 1},
+		{"echo required /no/gpu_cmode.so >plugstack.conf", "no such file or directory: install it, or correct the path", 1},
+		{"echo PluginDir=/nowhere >>slurm.conf", "gpu_cmode.so is not in Slurm's PluginDir (/nowhere)", 1},
+		{`printf 'required gpu_cmode.so\r\n' >plugstack.conf`, "save the file with Unix line ends", 1},
+		{"echo required gpu_cmode.so >>plugstack.conf", "listed twice", 1},
+		{`printf '#!/bin/sh\necho slurm 21.08.8' >slurmd; chmod +x slurmd`, "but this is Slurm 21.08: build it again", 1},
+		{"echo required gpu_cmode.so timeout=soon >plugstack.conf", `bad argument "timeout=soon": use 1 to 3600 seconds`, 1},
+		{"touch gpu_cmode.lua; echo \"required lua.so $PWD/*.lua\" >>plugstack.conf", "remove /site/gpu_cmode.lua", 1},
+		{"echo nvmlInit_v2 -1 error 9 >/driver/faults", "Driver Not Loaded; repair the driver until nvidia-smi works", 1},
+		{"echo nvmlDeviceGetComputeMode 2 error 15 >/driver/faults", "/dev/nvidia2: nvmlDeviceGetComputeMode: GPU is lost", 1},
+		{"echo 'NodeName=n[1-2] Name=gpu File=/dev/nvidia[0-1,3]' >gres.conf", "gres.conf leaves out /dev/nvidia2 on n1", 1},
+		{"printf 2 >/driver/mode.3", "/dev/nvidia3 is prohibited, but should be exclusive: run gpu-cmode reset", 1},
+		{"sed -i '$d' /driver/gpus", "Slurm gives n1 4 GPUs, but the driver has 3", 1},
+		{"mv /dev/nvidia2 /dev/away; trap 'mv /dev/away /dev/nvidia2' EXIT", "/dev/nvidia2 is missing", 1},
+		{"sed -i s/gpu:4/gpu:3/ slurm.conf", "n1 has 4 GPUs, but its Gres= gives 3", 1},
+		{"sed -i s/gpu:4/gpu:a:1,gpu:b:2/ slurm.conf; echo AutoDetect=nvml >gres.conf", "n1 has 4 GPUs, but its Gres= gives 3", 1},
+		{"echo Name=gpu Count=4 Flags=CountOnly >gres.conf", "gres.conf leaves out /dev/nvidia0, ", 1},
+		{"echo PrologFlags=RunInJob >>slurm.conf; sed -i 's/$/ partition_default=shared:Viz/' plugstack.conf", "no partition_default=", 1},
+		{"sed -i s/gpu:4/gpu:4,shard:8/ slurm.conf", "warning: n1 has shards, but its GPUs default to exclusive, so jobs cannot share them: add node_default=shared:n1", 0},
+		{"sed -i s/gpu:4/gpu:9/ slurm.conf; sed -i '1s/0 1$/1 1/' /driver/gpus", "warning: MIG is on, so the 4 GPUs cannot be compared", 0},
+		{"sed -i '2s/1$/0/' /driver/gpus", "warning: persistence mode is off on /dev/nvidia1,", 0},
+		{"sed -i /Constrain/d cgroup.conf", "warning: ConstrainDevices is off", 0},
+		{"echo PrologFlags=Alloc,RunInJob >>slurm.conf", "warning: under PrologFlags=RunInJob", 0},
+		{"echo optional gpu_cmode.so drain=yes >plugstack.conf", "warning: /site/plugstack.conf:1: drain=yes has no effect under optional", 0},
+	} {
+		result := inCopy(r.N1, c.harm, "check")
+		assert.Equal(t, c.code, result.Code, c.harm)
+		assert.Contains(t, result.Err, c.says)
+		assert.Len(t, rig.Messages(result.Err), 1, result.Err)
+		assert.Empty(t, result.Out)
+		r.N1.ResetDriver()
+	}
+}
+
+func TestCheckPassesWhatWorks(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	job := r.Hold("alice", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=shared hold a")
+	for _, change := range []string{
+		"for n in 0 1 2 3; do ln -s /dev/nvidia$n gpu$n; done; echo 'Name=gpu File=/site/gpu[0-3]' >gres.conf",
+		"echo AutoDetect=nvml >gres.conf",
+		"mkdir d; grep Node slurm.conf >d/nodes; sed -i /Node/d slurm.conf; echo Include d/nodes >d/all; echo Include d/all >>slurm.conf",
+		"cp /kit/gpu_cmode.so /usr/lib/also_gpu_cmode.so; echo required also_gpu_cmode.so >plugstack.conf",
+		"touch /dev/nvidia7; mkdir /dev/dri; touch /dev/dri/renderD128",
+	} {
+		for _, command := range []string{"check", "reset", "status >/dev/null"} {
+			assert.Equal(t, cluster.Result{}, inCopy(r.N1, change, command), change)
+			r.Admin(r.N1, "rm -rf /dev/nvidia7 /dev/dri")
+		}
+	}
+	user := r.N1.Start("bob", "gpu-cmode check").Wait()
+	assert.Equal(t, cluster.Result{Err: "gpu_cmode: warning: the GPUs' modes, the claims in /run/gpu_cmode and slurmd are not checked: that part needs root"}, user)
+
+	r.N1.SetModes("PEEE")
+	assert.Equal(t, cluster.Result{Err: "gpu_cmode: /dev/nvidia0 is prohibited, but should be shared: run gpu-cmode reset", Code: 1}, r.N1.Root("gpu-cmode check"))
+	job.Finish()
+}
+
+func TestCheckAsksSlurmAboutADynamicNode(t *testing.T) {
+	r := rig.Own(t, cluster.Options{Dynamic: true})
+	r.Prints("srun -w n2 --gres gpu:1 --gpu_cmode=shared $Q", shared)
+	assert.Equal(t, cluster.Result{}, inCopy(r.N2, "rm gres.conf", "check"))
+	result := inCopy(r.N2, "rm gres.conf; sed -i '$d' /driver/gpus", "check")
+	assert.Equal(t, 1, result.Code)
+	assert.Contains(t, result.Err, "Slurm gives n2 4 GPUs, but the driver has 3")
+}
+
+func TestCheckAsksSrunOnAConfiglessSubmitHost(t *testing.T) {
+	r := rig.Own(t, cluster.Options{Configless: true})
+	const check = `unshare -m bash -c 'mount -t tmpfs none /cluster/etc; SLURM_CONF_SERVER=login gpu-cmode check'`
+	assert.Equal(t, cluster.Result{}, r.Login.Root(check))
+	r.Admin(r.Login, "rm /usr/lib/*/slurm-wlm/gpu_cmode.so")
+	result := r.Login.Root(check)
+	assert.Equal(t, 1, result.Code)
+	assert.Contains(t, result.Err, "gpu_cmode.so")
+}
+
+func TestCheckNoticesASlurmdThatStartedWithoutThePlugin(t *testing.T) {
+	r := rig.Own(t, cluster.Options{NoPlugin: true})
+	for args, code := range map[string]int{"": 0, "partition_default=shared:Viz": 1} {
+		r.Plugstack("required gpu_cmode.so " + args)
+		result := r.N1.Root("gpu-cmode check")
+		assert.Equal(t, code, result.Code, args)
+		assert.Contains(t, result.Err, "slurmd started before the plugin was listed")
+	}
+}
+
+func TestResetFailsWhileSlurmsGPUsAreNotThere(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	const card = "cd /sys/bus/pci/devices; mkdir card; echo 0x10de >card/vendor; echo 0x030200 >card/class; "
+	r.Admin(r.N1, "rm /dev/nvidia? /driver/gpus")
+	assert.Equal(t, cluster.Result{Err: "gpu_cmode: no NVIDIA driver: nvmlInit: Driver Not Loaded", Code: 1}, r.N1.Root("gpu-cmode reset"))
+	// A configless node has no slurm.conf at boot.
+	const configless = "SLURM_CONF=/none gpu-cmode reset --plugstack /etc/slurm/plugstack.conf"
+	assert.Zero(t, r.N1.Root(configless).Code)
+	assert.Equal(t, 1, r.N1.Root(card+configless).Code)
+
+	r.N1.ResetDriver()
+	r.N1.SetModes("SEEE")
+	result := r.N1.Root("sed -i '$d' /driver/gpus; gpu-cmode reset")
+	assert.Equal(t, 1, result.Code)
+	assert.Contains(t, result.Err, "Slurm gives n1 4 GPUs, but the driver has 3")
+	assert.Equal(t, "EEEE", r.N1.Modes())
+}
+
+func TestHealthCheckRecipeMendsFirstAndDrainsOnlyIfThatFails(t *testing.T) {
+	r := rig.Own(t, cluster.Options{Conf: []string{"HealthCheckProgram=/cluster/bin/health", "HealthCheckInterval=1"},
+		Commands: map[string]string{"health": rig.Example(t, "docs/operating.md", "HealthCheckProgram")}})
+	r.N1.SetModes("EPEE")
+	r.Until("the GPU is mended", func() bool { return r.N1.Modes() == "EEEE" })
+	assert.Equal(t, "idle idle", r.NodeStates())
+
+	r.N1.Faults("nvmlDeviceSetComputeMode 1 error 999")
+	r.N1.SetModes("EPEE")
+	r.Until("the node is drained", func() bool { return r.NodeStates() == "drain idle" })
+	assert.Contains(t, r.OK("scontrol show node n1 | grep Reason | tr -d :"), "/dev/nvidia1 is prohibited, but should be exclusive")
+	r.Command("health", "#!/bin/sh\n")
+	r.N1.ResetDriver()
+	r.Until("the last check has ended", func() bool { return r.N1.Root("pgrep health").Code == 1 })
+	r.Admin(r.Login, "scontrol update node=n1 state=resume")
+	restartSlurmd(t, r) // or the node would count as silent until Slurm's next ping
+}

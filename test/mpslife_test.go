@@ -1,0 +1,117 @@
+package test
+
+import (
+	"encoding/json"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"gpu_cmode/test/internal/cluster"
+	"gpu_cmode/test/internal/rig"
+)
+
+func TestPromiseNoDaemonOutlivesItsJob(t *testing.T) {
+	forEach(t, "linuxproc cgroup job_container", func(t *testing.T, r *rig.Rig) {
+		withMPS(r)
+		for name, harm := range map[string]func(job string){
+			"cancel":    func(job string) { r.OK("scancel " + job) },
+			"sigkill":   func(job string) { r.OK("scancel -f -s KILL " + job) },
+			"stubborn":  func(string) { r.N1.MPSFault("stay"); r.Continue("stubborn") },
+			"stopped":   func(string) { r.Admin(r.N1, "kill -STOP "+r.N1.Daemons()[0]); r.Continue("stopped") },
+			"orphaning": func(string) { kill(r, r.N1.Daemons()...); r.Continue("orphaning") },
+			"stepd": func(job string) {
+				kill(r, append(r.N1.Workers("step=4294967291"), stepd(r, job+".batch"))...)
+				r.OK("scancel " + job)
+				r.Continue("stepd")
+			},
+		} {
+			job := r.OK("sbatch --parsable --no-requeue -w n1 --gres gpu:1 --gpu_cmode=mps --wrap 'cuda-app hold " + name + "'")
+			r.Reached(name)
+			require.Len(t, r.N1.Daemons(), 1)
+			harm(job)
+			r.AllEnded()
+			assert.Empty(t, r.N1.Traces(), name)
+			r.N1.MPSFault("")
+		}
+	})
+}
+
+func TestDaemonIsAskedToQuitByAProcessOutOfTheUsersReach(t *testing.T) {
+	r := withMPS(rig.Usual(t))
+	r.N1.MPSFault("stay")
+	job := r.Hold("alice", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=mps hold a")
+	// Reading a process's environment takes the same right as attaching to it.
+	look := r.N1.Start("alice", `touch a.go; for _ in $(seq 600); do
+		pid=$(pgrep -u alice -f 'mps-control$') && exec cat /proc/$pid/environ; sleep 0.05; done`).Wait()
+	assert.Contains(t, look.Err, "Permission denied")
+	job.Finish()
+}
+
+func TestClientThatOutlivesItsScriptDoesNotKeepTheDaemon(t *testing.T) {
+	r := withMPS(rig.Usual(t))
+	assertServed(t, r.Batch("sbatch -w n1 --gres gpu:1 --gpu_cmode=mps", "cuda-app hold a & until [ -e a.up ]; do sleep 0.1; done"), "n1-0", 1)
+	assert.Empty(t, r.N1.Traces())
+	r.Continue("a")
+	r.Until("the client has ended", func() bool { return r.N1.Root("pgrep hold").Code == 1 })
+}
+
+func TestDaemonGoesWithoutItsRecord(t *testing.T) {
+	r := withMPS(rig.Own(t, cluster.Options{}))
+	job := r.Hold("alice", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=mps cuda-app hold a")
+	r.Admin(r.N1, "rm -r /run/gpu_cmode")
+	job.Finish()
+	assert.Empty(t, r.N1.Traces())
+}
+
+func TestPromiseDaemonIsTheUsersAndInsideTheJob(t *testing.T) {
+	forEach(t, "memory", func(t *testing.T, r *rig.Rig) {
+		withMPS(r).Write("nvidia-cuda-mps-control", "#!/bin/sh\ntouch forged")
+		job := r.Hold("alice", "a", "PATH=$PWD:$PATH CUDA_MPS_LOG_DIRECTORY=/etc CUDA_MPS_PIPE_DIRECTORY=/etc CUDA_MPS_OTHER=1 "+
+			"srun -w n1 --gres gpu:1 --gpu_cmode=mps bash -c 'echo $$ >task; echo $CUDA_MPS_PIPE_DIRECTORY >pipes; cuda-app hold a'")
+		pid, pipes := r.N1.Daemons()[0], r.Read("pipes")
+		look := func(pid string) string {
+			return r.Admin(r.N1, "cd /proc/"+pid+"; grep -E '^(Uid|Gid|Groups|CapEff)' status; cat cgroup")
+		}
+		assert.Equal(t, look(r.Read("task")), look(pid))
+		assert.Regexp(t, `Groups:\s5001 6000`, look(pid))
+		assert.Equal(t, "SigBlk:\t0000000000000000", r.Admin(r.N1, "grep SigBlk /proc/"+pid+"/status"))
+		assert.Equal(t, "CUDA_MPS_LOG_DIRECTORY CUDA_MPS_PIPE_DIRECTORY CUDA_VISIBLE_DEVICES PATH PWD",
+			r.Admin(r.N1, "cut -zd= -f1 /proc/"+pid+"/environ | sort -z | xargs -0"))
+		assert.Equal(t, "3", r.Admin(r.N1, "readlink /proc/"+pid+"/fd/* | grep -cvE '^/dev/(null|shm/gpu_cmode)'"),
+			"its own two sockets, and its client's")
+		assert.NoFileExists(t, r.Home("forged"))
+		const ask = " nvidia-cuda-mps-control </dev/null"
+		assert.Zero(t, r.N1.Start("alice", "CUDA_MPS_PIPE_DIRECTORY="+pipes+ask).Wait().Code)
+		assert.Equal(t, 1, r.N1.Start("bob", "CUDA_MPS_PIPE_DIRECTORY="+pipes+ask).Wait().Code)
+
+		assert.Contains(t, r.Admin(r.N1, "gpu-cmode status"), "exclusive, mps (pid "+pid+")  job "+job.Job+" step 0 (alice)")
+		var status struct {
+			GPUs []struct{ MPS json.RawMessage }
+		}
+		require.NoError(t, json.Unmarshal([]byte(r.Admin(r.N1, "gpu-cmode status --json")), &status))
+		assert.JSONEq(t, `{"pid": `+pid+`, "pipe_directory": "`+pipes+`"}`, string(status.GPUs[0].MPS))
+		assert.Equal(t, cluster.Result{}, r.N1.Root("gpu-cmode check && gpu-cmode reset"))
+		assertServed(t, job.Finish().Out, "n1-0", 1)
+	})
+}
+
+func TestPromiseUsersFilesDecideNothingThatRootRemovesOrKills(t *testing.T) {
+	r := withMPS(rig.Own(t, cluster.Options{}))
+	job := r.Hold("alice", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=mps bash -c 'echo $CUDA_MPS_PIPE_DIRECTORY >pipes; cuda-app hold a'")
+	// A process of the same user that only looks like the daemon's, and files that are not the daemon's.
+	r.Admin(r.N1, "mkdir -m 755 /precious; touch /precious/file")
+	setUp := r.N1.Start("alice", `set -e; export CUDA_MPS_PIPE_DIRECTORY=$(cat pipes); cd $CUDA_MPS_PIPE_DIRECTORY
+		setsid hold bystander &>/dev/null & echo $! >nvidia-cuda-mps-control.pid
+		ln -s /precious link; rm control; ln -s /precious/file control
+		mkdir -p a/b; touch a/b/c; chmod 0 a/b a .
+		! mv ../logs ../other && ! mv $(dirname $PWD) /dev/shm/other`).Wait()
+	require.Zero(t, setUp.Code, setUp)
+	r.Reached("bystander")
+	assert.Empty(t, rig.Messages(job.Finish().Err))
+	assert.Empty(t, r.N1.Traces())
+	assert.Equal(t, "755", r.Admin(r.N1, "test -e /precious/file && stat -c %a /precious"))
+	assert.Len(t, strings.Fields(r.Admin(r.N1, "pgrep -of 'hold [b]ystander'")), 1)
+	r.Continue("bystander")
+}

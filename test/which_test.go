@@ -1,0 +1,126 @@
+package test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"gpu_cmode/test/internal/cluster"
+	"gpu_cmode/test/internal/rig"
+)
+
+func TestPromiseNoShapeOfStepChangesAGPUThatSlurmLeftOut(t *testing.T) {
+	t.Parallel()
+	for name, options := range map[string]cluster.Options{
+		"last":     {Gres: "gpu:3", GresConf: "Name=gpu File=/dev/nvidia[0-2]"},
+		"first":    {Gres: "gpu:3", GresConf: "Name=gpu File=/dev/nvidia[1-3]"},
+		"unfenced": {Gres: "gpu:3", GresConf: "Name=gpu File=/dev/nvidia[1-3]", Unfenced: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := rig.Own(t, options)
+			for _, shape := range []string{
+				"--gres gpu:1", "-n2 --gpus-per-task=1", "--gres gpu:3", "-n2 --gres gpu:2 --gpu-bind=map_gpu:0,0",
+			} {
+				assert.Contains(t, r.Refused("srun -w n1 "+shape+" --gpu_cmode=prohibited $Q"), "n1: cannot set the GPUs to prohibited: "+
+					"the node has 4 GPUs, but Slurm knows 3: gres.conf must list every GPU of the node, and Gres= must count them", shape)
+			}
+			assert.Zero(t, r.N1.Calls("nvmlDeviceSetComputeMode"))
+		})
+	}
+}
+
+func TestDynamicNodeChangesNoGPUThatSlurmLeftOut(t *testing.T) {
+	r := rig.Own(t, cluster.Options{Gres: "gpu:3", GresConf: "Name=gpu File=/dev/nvidia[1-3]", Dynamic: true})
+	shapes := []string{"--gres gpu:1", "-n2 --gpus-per-task=1", "--gres gpu:3"}
+	if !cluster.CgroupV2() {
+		shapes = append(shapes, "-n2 --gres gpu:2 --gpu-bind=map_gpu:0,0")
+	}
+	for _, shape := range shapes {
+		assert.Contains(t, lines(r.Refused("srun -w n2 "+shape+" --gpu_cmode=prohibited $Q")...), "gres.conf must list every GPU of the node", shape)
+	}
+	assert.Zero(t, r.N2.Calls("nvmlDeviceSetComputeMode"))
+}
+
+func TestDeviceFileWithoutAGPUDoesNotCount(t *testing.T) {
+	forEachFencing(t, cluster.Options{}, func(t *testing.T, r *rig.Rig) {
+		r.Admin(r.N1, "mknod -m 666 /dev/nvidia7 c $(stat -c %Hr /dev/nvidia0) 7")
+		for shape, modes := range map[string]string{"--gres gpu:1": "SEEE", "-n2 --gpus-per-task=1": "SSEE", "--gres gpu:4": "SSSS"} {
+			job := r.Hold("alice", modes, "srun -w n1 "+shape+" --gpu_cmode=shared hold "+modes)
+			assert.Equal(t, modes, r.N1.Modes())
+			assert.Empty(t, rig.Messages(job.Finish().Err))
+		}
+		// But a GPU that Slurm gave, and that the driver has lost sight of, does.
+		r.Admin(r.N1, "sed -i '$d' /driver/gpus")
+		assert.Len(t, r.Refused("srun -w n1 --gres gpu:4 --gpu_cmode=shared true"), 1)
+	})
+}
+
+func TestWholeNodeWithOneMIGGPUGetsTheOthersChanged(t *testing.T) {
+	r := rig.Own(t, cluster.Options{MIG: []int{3}})
+	result := r.Try("srun -w n1 --gres gpu:4 --gpu_cmode=shared $Q")
+	assert.Equal(t, lines(shared, shared, shared, exclusive), result.Out)
+	assert.Equal(t, []string{"n1: mode shared is not set on /dev/nvidia3: a MIG instance has no compute mode"}, rig.Messages(result.Err))
+}
+
+func TestInheritedMarkerOfSharingDoesNotRefuseAWholeGPU(t *testing.T) {
+	r := rig.Own(t, sharing("shard"))
+	const ask = " -w n1 --gres gpu:1 --gpu_cmode=shared "
+	r.Batch("sbatch -w n2 --gres shard:1", "sbatch -o inner"+ask+"--wrap '$Q; srun $Q'")
+	r.AllEnded()
+	assert.Equal(t, lines(shared, shared), r.Read("inner"))
+	r.Prints("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=25 srun"+ask+"bash -c '$Q; echo $CUDA_MPS_ACTIVE_THREAD_PERCENTAGE'", shared, "25")
+	r.Prints("SLURM_SHARDS_ON_NODE=1 SLURM_GPU_CMODE=shared salloc -w n1 --gres gpu:1 srun $Q", shared)
+
+	// A slurm.conf of the user's own, without shards, does not make a shard a whole GPU.
+	sets := r.N1.Calls("nvmlDeviceSetComputeMode")
+	r.OK("cp -rL /etc/slurm etc; sed -i 's/,shard:400//' etc/slurm.conf")
+	for _, submit := range []string{"srun", "salloc -w n1 --gres shard:10 srun"} {
+		require.Len(t, r.Refused("SLURM_CONF=$PWD/etc/slurm.conf "+submit+" -w n1 --gres shard:10 --gpu_cmode=shared $Q"), 1)
+	}
+	assert.Equal(t, sets, r.N1.Calls("nvmlDeviceSetComputeMode"))
+}
+
+func TestUserIsToldWhereSlurmGivesNoList(t *testing.T) {
+	t.Parallel()
+	for gres, options := range map[string]cluster.Options{
+		"gpu:1": {Gres: "gpu:no_consume:4"},
+		"mps:10": {
+			Gres: "gpu:4,mps:400", GresConf: "Name=gpu File=/dev/nvidia[0-3]\nName=mps Count=400", Conf: []string{"GresTypes=gpu,mps,shard"},
+		},
+	} {
+		t.Run(gres, func(t *testing.T) {
+			r := rig.Own(t, options)
+			result := r.Try("srun -w n1 -n2 --gres " + gres + " --gpu_cmode=shared bash -c 'echo $SLURM_STEP_GPUS'")
+			// A later Slurm may give a list after all. The step is then judged as any other.
+			if result.Code == 0 && result.Out == "\n" {
+				assert.Regexp(t, `^n1: mode shared is not set: with (no_consume|gres/mps), Slurm does not say which GPUs are the step's$`,
+					lines(rig.Messages(result.Err)...))
+			} else {
+				assert.Greater(t, cluster.Slurm(), 2205, result)
+			}
+		})
+	}
+}
+
+func TestAnotherVendorsGPUsGetAWarning(t *testing.T) {
+	const render = "mkdir /dev/dri; for n in 128 129; do mknod -m 666 /dev/dri/renderD$n c 61 $n; done; mknod -m 666 /dev/kfd c 62 0"
+	r := rig.Own(t, cluster.Options{
+		Gres: "gpu:2", Devices: []int{0, 1}, Commands: map[string]string{"slurmd": "#!/bin/bash\n" + render + "\nexec /usr/sbin/slurmd \"$@\""},
+		GresConf: "NodeName=n1 Name=gpu File=/dev/nvidia[0-1]\nNodeName=n2 Name=gpu File=/dev/dri/renderD[128-129]",
+	})
+	r.Admin(r.N2, "rm /dev/nvidia? /usr/lib/libnvidia-ml.so.1")
+	r.Plugstack("required gpu_cmode.so partition_default=shared:Viz")
+	result := r.Try("srun -w n2 -n2 --gres gpu:1 --gpu_cmode=shared bash -c 'echo ran$SLURM_STEP_GPU_CMODE'")
+	assert.Equal(t, lines("ran", "ran"), result.Out)
+	assert.Equal(t, []string{"n2: mode shared is not set: the GPUs are not NVIDIA's"}, rig.Messages(result.Err))
+	r.Prints("srun -p Viz -w n2 --gres gpu:1 echo ran", "ran")
+	assert.Equal(t, cluster.Result{}, r.N2.Root("PATH=/usr/sbin:/usr/bin; gpu-cmode check && gpu-cmode reset"))
+
+	// An NVIDIA node has such files too. With a broken driver, its jobs still fail.
+	r.N1.Faults("nvmlInit_v2 -1 error 9")
+	assert.Len(t, r.Refused("srun -w n1 --gres gpu:1 --gpu_cmode=shared true"), 1)
+	r.Admin(r.N1, "rm /dev/nvidia?; cd /sys/bus/pci/devices; mkdir card; echo 0x10de >card/vendor; echo 0x030200 >card/class")
+	assert.Contains(t, lines(r.Refused("srun -w n1 --gres gpu:1 --gpu_cmode=shared true")...), "is the NVIDIA driver loaded?")
+	assert.Equal(t, 1, r.N1.Root("gpu-cmode check").Code)
+}
