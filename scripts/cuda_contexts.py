@@ -1,25 +1,35 @@
-"""Print how many of two processes get a CUDA context on the job's first GPU at once.
+"""Part of the acceptance test: shows what CUDA programs get on the job's first GPU.
 
-Prints "none" where there is no CUDA driver. Part of the acceptance test.
+Without an argument, prints how many of two processes get a context at once.
+With "clients", prints how many of the two are clients of how many MPS servers.
+With "gpu", prints the GPU of one process, and its MPS server or 0.
+Prints "none" where there is no CUDA driver.
 """
 
 import ctypes
 import os
+import subprocess
 import sys
 
 
-def get_context() -> bool:
+def get_context() -> str:
+    """Return the UUID of the GPU, or "" if there is no context."""
     cuda = ctypes.CDLL("libcuda.so.1")
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    if cuda.cuInit(0) != 0 or cuda.cuDeviceGet(ctypes.byref(device), 0) != 0:
-        return False
-    return bool(cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device) == 0)
+    device, context, uuid = ctypes.c_int(), ctypes.c_void_p(), ctypes.create_string_buffer(16)
+    failed = (
+        cuda.cuInit(0)
+        or cuda.cuDeviceGet(ctypes.byref(device), 0)
+        or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+        or cuda.cuDeviceGetUuid(uuid, device)
+    )
+    return "" if failed else uuid.raw.hex()
 
 
-def start_holder(finish_read: int, finish_write: int) -> bool:
-    """Start a process that keeps its context, if it gets one, until the pipe closes."""
+def start_holder(finish_read: int, finish_write: int) -> int:
+    """Start a process that keeps its context until the pipe closes. Return its id, or 0 if it got none."""
     answer_read, answer_write = os.pipe()
-    if os.fork() == 0:
+    pid = os.fork()
+    if pid == 0:
         os.close(finish_write)
         os.write(answer_write, b"y" if get_context() else b"n")
         os.read(finish_read, 1)
@@ -28,7 +38,17 @@ def start_holder(finish_read: int, finish_write: int) -> bool:
     answer = os.read(answer_read, 1)
     if not answer:
         sys.exit("the process that asked for a CUDA context died")
-    return answer == b"y"
+    return pid if answer == b"y" else 0
+
+
+def ask_daemon(line: str) -> "list[int]":
+    answer = subprocess.check_output("nvidia-cuda-mps-control", input=line + "\n", universal_newlines=True, timeout=60)
+    return [int(word) for word in answer.split() if word.isdigit()]
+
+
+def server_of(pid: int) -> int:
+    servers = ask_daemon("get_server_list")
+    return next((server for server in servers if pid in ask_daemon(f"get_client_list {server}")), 0)
 
 
 def main() -> None:
@@ -37,12 +57,19 @@ def main() -> None:
     except OSError:
         print("none")
         return
+    if sys.argv[1:] == ["gpu"]:
+        print(f"gpu {get_context() or 'none'} server {server_of(os.getpid())}")
+        return
     finish_read, finish_write = os.pipe()
-    contexts = [start_holder(finish_read, finish_write) for _ in range(2)]
+    holders = [start_holder(finish_read, finish_write) for _ in range(2)]
+    if sys.argv[1:] == ["clients"]:
+        servers = [server for server in map(server_of, holders) if server]
+        print(len(servers), "clients of", len(set(servers)), "server")
+    else:
+        print(sum(map(bool, holders)))
     os.close(finish_write)
-    for _ in contexts:
+    for _ in holders:
         os.wait()
-    print(sum(contexts))
 
 
 if __name__ == "__main__":

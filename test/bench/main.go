@@ -6,6 +6,7 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"time"
 
 	"gpu_cmode/test/internal/cluster"
 )
@@ -13,10 +14,11 @@ import (
 const (
 	driverStart = 100 // milliseconds
 	plugin      = "required gpu_cmode.so"
+	gpuWake     = 1000
 	request     = " --gpu_cmode=shared"
-	// The kernel moves a process between cgroups sooner if another has just moved. A pause
-	// keeps the short cases from gaining by the run before.
-	pause = "sleep 0.1"
+	// The kernel moves a process between cgroups sooner if another has just moved, so the
+	// cases with targets run both after a pause and right after each other.
+	pause, noPause = "sleep 0.1", "true"
 )
 
 func main() {
@@ -29,7 +31,7 @@ func main() {
 }
 
 type bench struct {
-	// slurmd learns of the epilog hook at its start, so a job's end needs a cluster without.
+	// slurmd learns of the prolog and epilog hooks at its start, so a whole job needs a cluster without.
 	with, without *cluster.Cluster
 	job           string // an allocation of all n1
 	timings       []*timing
@@ -48,7 +50,7 @@ func run(rounds int) (err error) {
 	}
 	defer b.without.Close()
 	b.job = b.with.Run("salloc -Q --no-shell -w n1 -n320 --gres gpu:16 && squeue -ho %i").Out
-	memory, err := b.workerMemory()
+	waiting, err := b.waitingWorker()
 	if err != nil {
 		return err
 	}
@@ -58,7 +60,7 @@ func run(rounds int) (err error) {
 	if err := b.compare(rounds); err != nil {
 		return err
 	}
-	fmt.Printf("%-52s %7s kB (target: under 20 MB)\n", "the worker's peak memory, 16 GPUs", memory)
+	fmt.Print(waiting)
 	return nil
 }
 
@@ -76,64 +78,105 @@ func (b *bench) step(size string) (bare, asked *timing) {
 		b.add("srun "+size+", a request", plugin, b.srun(size)+request+" true")
 }
 
-func (b *bench) jobEnd(name string, c *cluster.Cluster, plugstack string) *timing {
-	c.Command("end-job", "#!/bin/bash\nscancel -n short; while [ \"$(squeue -hn short)\" ]; do :; done")
-	t := b.add("a job's end, "+name, plugstack, "end-job")
-	t.cluster, t.prepare = c, "salloc -Q --no-shell -J short -w n2"
+func (b *bench) wholeJob(name string, c *cluster.Cluster, plugstack string) *timing {
+	c.Command("job", "#!/bin/bash\nsrun -J short -w n2 --gres gpu:1 true; while [ \"$(squeue -hn short)\" ]; do :; done")
+	t := b.add("a whole job, "+name, plugstack, "job")
+	t.cluster, t.runs = c, 4
 	return t
 }
 
-func (b *bench) compare(rounds int) error {
+func ratio(name string, value float64, remark string) {
+	fmt.Printf("%-62s %7.2f (%s)\n", name, value, remark)
+}
+
+func target(name string, value, limit float64) {
+	verdict := "met"
+	if value > limit {
+		verdict = "MISSED"
+	}
+	ratio(name, value, fmt.Sprintf("target: %.2f, %s", limit, verdict))
+}
+
+// targets adds the cases that have a target, and returns what reports them.
+func (b *bench) targets(manner, prepare string) (report func()) {
+	first := len(b.timings)
 	bare1, asked1 := b.step("-n1 --gres gpu:4")
 	idle := b.add("srun -n1 --gres gpu:4, no request", plugin, b.srun("-n1 --gres gpu:4")+" true")
-	bare1.runs, asked1.runs, idle.runs = 8, 8, 8 // their differences are small beside their spread
+	slow := b.add("srun -n1 --gres gpu:4 sleep 0.1, no plugin", "", b.srun("-n1 --gres gpu:4")+" sleep 0.1")
+	bare1.runs, asked1.runs, idle.runs, slow.runs = 8, 8, 8, 4 // their differences are small beside their spread
 	bare32, asked32 := b.step("-n32 --gres gpu:4")
-	bare320, asked320 := b.step("-n320 --gres gpu:4")
-	bareWide, askedWide := b.step("-n32 --gres gpu:16")
+	program := b.srun("-n1 --gres gpu:1")
+	bareCold := b.add("a cold GPU, no plugin", "", program+" "+cluster.Q)
+	askedCold := b.add("a cold GPU, a request", plugin, program+request+" "+cluster.Q)
+	bareCold.wake, askedCold.wake, bareCold.runs, askedCold.runs = gpuWake, gpuWake, 1, 1
+	for _, t := range b.timings[first:] {
+		t.name, t.prepare = t.name+", "+manner, prepare
+		if prepare == noPause {
+			t.warmup = 1 // or the first run would follow a pause after all
+		}
+	}
+	return func() {
+		target("no request / no plugin, "+manner, idle.median()/bare1.median(), 1.10)
+		target("a request / the floor, 1 task, "+manner, asked1.median()/(bare1.median()+driverStart), 1.20)
+		ratio("  no plugin, a task that sleeps as long / the floor", slow.median()/(bare1.median()+driverStart), "what any step of that length pays")
+		target("a request / the floor, 32 tasks, "+manner, asked32.median()/(bare32.median()+driverStart), 1.05)
+		target("a request / the floor, a cold GPU, "+manner, askedCold.median()/(bareCold.median()+driverStart), 1.05)
+	}
+}
+
+func (b *bench) compare(rounds int) error {
+	paused, unpaused := b.targets("after a pause", pause), b.targets("no pause", noPause)
+	bare32, asked32 := b.step("-n32 --gres gpu:16")
+	bare320, asked320 := b.step("-n320 --gres gpu:16")
 	bare4, asked4 := b.step("-n4 --gpus-per-task=1")
 	bare16, asked16 := b.step("-n16 --gpus-per-task=1")
+	const allow = plugin + " allow=exclusive,mps"
+	exclusive := b.add("srun -n1 --gres gpu:1, exclusive", allow, b.srun("-n1 --gres gpu:1 --gpu_cmode=exclusive true"))
+	mps := b.add("srun -n1 --gres gpu:1, mps", allow, b.srun("-n1 --gres gpu:1 --gpu_cmode=mps true"))
 	const sbatch = "sbatch --test-only --gres gpu:1 --wrap true"
 	bareSubmit := b.add("sbatch, no plugin", "", sbatch)
 	idleSubmit, askedSubmit := b.add("sbatch, no request", plugin, sbatch), b.add("sbatch, a request", plugin, sbatch+request)
-	bareEnd, end := b.jobEnd("no plugin", b.without, ""), b.jobEnd("no request", b.with, plugin)
+	bareJob, job := b.wholeJob("no plugin", b.without, ""), b.wholeJob("no request", b.with, plugin)
 	if err := interleave(rounds, b.timings); err != nil {
 		return err
 	}
 
-	fmt.Printf("\n%-52s %7s %5s   %s\n", "milliseconds", "median", "runs", "quartiles")
+	fmt.Printf("\n%-62s %7s %5s   %s\n", "milliseconds", "median", "runs", "quartiles")
 	for _, t := range b.timings {
 		fmt.Println(t)
 	}
-	fmt.Println()
-	ratio := func(name string, value float64, remark string) { fmt.Printf("%-52s %7.2f (%s)\n", name, value, remark) }
-	ratio("no request / no plugin", idle.median()/bare1.median(), "target: 1.10 or less")
-	ratio("a request / no plugin + 2 starts, 1 task", asked1.median()/(bare1.median()+2*driverStart), "target: 1.15 or less")
-	ratio("a request / no plugin + 2 starts, 32 tasks", asked32.median()/(bare32.median()+2*driverStart), "target: 1.15 or less")
+	fmt.Println("\nThe floor is no plugin plus one start of the driver.")
+	paused()
+	unpaused()
 	growth := func(name string, asked, askedMore, bare, bareMore *timing) {
 		ratio(name, askedMore.median()/asked.median(), fmt.Sprintf("no plugin: %.2f", bareMore.median()/bare.median()))
 	}
 	growth("a request, 320 tasks / 32 tasks", asked32, asked320, bare32, bare320)
-	growth("a request, 16 GPUs / 4 GPUs", asked32, askedWide, bare32, bareWide)
 	growth("a request, 16 / 4 tasks with a GPU each", asked4, asked16, bare4, bare16)
-	added := func(name string, t, bare *timing) {
-		ratio(name, t.median()/bare.median(), fmt.Sprintf("%+.1f ms", t.median()-bare.median()))
+	added := func(name string, t, bare *timing, remark string) {
+		ratio(name, t.median()/bare.median(), fmt.Sprintf("%+.1f ms%s", t.median()-bare.median(), remark))
 	}
-	added("sbatch, no request / no plugin", idleSubmit, bareSubmit)
-	added("sbatch, a request / no plugin", askedSubmit, bareSubmit)
-	added("a job's end, no request / no plugin", end, bareEnd)
+	added("mps / exclusive", mps, exclusive, "; target: under 50")
+	added("sbatch, no request / no plugin", idleSubmit, bareSubmit, "")
+	added("sbatch, a request / no plugin", askedSubmit, bareSubmit, "")
+	added("a whole job, no request / no plugin", job, bareJob, "")
 	return nil
 }
 
-// workerMemory reads the peak of a worker that is held in its last change.
-func (b *bench) workerMemory() (kilobytes string, err error) {
+// waitingWorker measures the worker of a step that has 16 GPUs, while the step runs.
+func (b *bench) waitingWorker() (report string, err error) {
 	node := b.with.N1
-	node.Faults("nvmlDeviceSetComputeMode 15 hang 0")
-	step := b.with.Login.Start("alice", b.srun("-n1 --gres gpu:16")+request+" true")
-	if !cluster.Poll(func() bool { return node.Calls("nvmlDeviceSetComputeMode") == 16 }) {
-		return "", errors.New("the worker did not reach the last GPU: " + b.with.Logs())
+	step := b.with.Login.Start("alice", b.srun("-n1 --gres gpu:16")+request+" hold bench")
+	if !cluster.Poll(func() bool { _, err := os.Stat(b.with.Home("bench.up")); return err == nil }) {
+		return "", errors.New("the step did not start: " + b.with.Logs())
 	}
-	peak := node.Root("awk '/^VmHWM/ {print $2}' /proc/" + node.Workers()[0] + "/status")
-	node.Faults()
+	time.Sleep(time.Second)
+	result := node.Root("cd /proc/" + node.Workers()[0] + `
+		cpu() { cat task/*/schedstat | awk '{ns += $1} END {print ns}'; }
+		before=$(cpu); sleep 10
+		printf '%-62s %7s kB (target: under 10 MB)\n' "the waiting worker's resident memory" $(awk '/^VmRSS/ {print $2}' status)
+		printf '%-62s %7s us (target: none)\n' "its CPU time in 10 s" $((($(cpu) - before) / 1000))`)
+	b.with.Run("touch bench.go")
 	step.Wait()
-	return peak.Out, nil
+	return result.Out + "\n", nil
 }

@@ -16,14 +16,17 @@ type timing struct {
 	command   string
 	prepare   string // runs before each run, untimed
 	runs      int    // in each round
+	warmup    int    // untimed runs before them
+	wake      int    // milliseconds that a GPU takes to wake
 	times     []float64
 }
 
 // round has hyperfine run the command a few times on the submit host.
 func (t *timing) round() error {
 	t.cluster.Plugstack(t.plugstack)
-	result := t.cluster.Run(fmt.Sprintf("hyperfine --shell=none --style=none --runs=%d --export-json=times --prepare='%s' '%s' && cat times",
-		t.runs, t.prepare, t.command))
+	t.cluster.N1.WakeTime(t.wake)
+	result := t.cluster.Run(fmt.Sprintf("hyperfine --shell=none --style=none --warmup=%d --runs=%d --export-json=times --prepare='%s' '%s' && cat times",
+		t.warmup, t.runs, t.prepare, t.command))
 	var report struct{ Results []struct{ Times []float64 } }
 	if result.Code != 0 || json.Unmarshal([]byte(result.Out), &report) != nil || len(report.Results) != 1 {
 		return fmt.Errorf("%s: %s\n%s", t.command, result, t.cluster.Logs())
@@ -53,5 +56,5 @@ func (t *timing) quartile(n int) float64 {
 func (t *timing) median() float64 { return t.quartile(2) }
 
 func (t *timing) String() string {
-	return fmt.Sprintf("%-52s %7.1f %5d   %.1f to %.1f", t.name, t.median(), len(t.times), t.quartile(1), t.quartile(3))
+	return fmt.Sprintf("%-62s %7.1f %5d   %.1f to %.1f", t.name, t.median(), len(t.times), t.quartile(1), t.quartile(3))
 }

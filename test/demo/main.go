@@ -19,6 +19,9 @@ var examples = []string{
 	"srun --gres gpu:1",
 }
 
+// cuda-app stands for a CUDA program. It says which GPU it got, and through which server.
+const mpsExample = "srun -l -n4 -N1 --gres gpu:2 --ntasks-per-gpu=2 --gpu_cmode=mps cuda-app"
+
 func main() {
 	if err := demo(); err != nil {
 		fmt.Fprintln(os.Stderr, "demo:", err)
@@ -28,15 +31,19 @@ func main() {
 
 func demo() error {
 	fmt.Printf("A private cluster with two nodes. Slurm %s, its device cgroups and gpu_cmode.so are real.\n", os.Getenv("TEST_SLURM"))
-	fmt.Println("The GPUs, four a node, are stand-ins, as are their driver and nvidia-smi.")
-	c, err := cluster.Start(cluster.Options{})
+	fmt.Println("The GPUs, four a node, are stand-ins, as are their driver, nvidia-smi, CUDA and MPS.")
+	c, err := cluster.Start(cluster.Options{Plugin: "allow=shared,exclusive,prohibited,mps"})
 	if err != nil {
 		return err
 	}
 	defer c.Close()
+	var commands []string
 	for _, example := range examples {
-		fmt.Println("\n$", example, cluster.Q)
-		result := c.Run(example + " $Q")
+		commands = append(commands, example+" "+cluster.Q)
+	}
+	for _, command := range append(commands, mpsExample) {
+		fmt.Println("\n$", command)
+		result := c.Run(command)
 		if result.Code != 0 {
 			return errors.New(result.String())
 		}

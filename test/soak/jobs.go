@@ -11,7 +11,8 @@ import (
 type job struct {
 	name      string
 	script    string
-	cancel    time.Duration // after the submission; 0 for never
+	harm      string        // one of harms, or empty
+	harmAfter time.Duration // the submission
 	mayRefuse bool          // two of its steps may contend for a GPU
 }
 
@@ -24,10 +25,19 @@ var shapes = []string{
 	"sbatch -J %n --gres gpu:%g --gpu_cmode=%a --wrap 'probe %a && srun --gpu_cmode=%b probe %b %t && srun probe %a && probe %a" + batchEnd,
 	"sbatch -J %n -N2 --gres gpu:%g --gpu_cmode=%a --wrap 'srun --gres gpu:1 --gpu_cmode=%b probe %b %t && probe %a" + batchEnd,
 	"salloc -J %n --gres gpu:%g --gpu_cmode=%a bash -c 'srun --overlap probe %a %t & srun --overlap --gres gpu:1 probe %a 0.1 && wait $!'",
+	"sbatch -J %n --gres gpu:%g --wrap 'probe exclusive %t && srun --gpu_cmode=%a probe %a && srun probe exclusive" + batchEnd,
+	"srun -J %n -n2 -N1 --gres gpu:%g --gpu_cmode=mps probe mps %t",
+	"sbatch -J %n -N1 -n %g --gres gpu:%g --gpu_cmode=mps --wrap 'probe mps && srun --gpus-per-task=1 probe mps %t" + batchEnd,
 	contending,
 }
 
+// An administrator does these to a job whose id is $job. Only after the last must it succeed.
+var harms = []string{
+	"scancel $job", "scancel $job", "scancel -f -s KILL $job", "scancel -s INT $job", "scancel -f -s USR1 $job", suspension,
+}
+
 const (
+	suspension = `{ while [ "$(squeue -hj $job -t PD)" ]; do sleep 0.05; done; scontrol suspend $job; } && sleep 3 && scontrol resume $job`
 	contending = "salloc -J %n --gres gpu:%g bash -c 'srun --overlap --gpu_cmode=%a probe %a %t & srun --overlap --gpu_cmode=%b probe %b %t && wait $!'"
 	// sbatch --wait would sleep for seconds.
 	batchEnd = ` && touch %n.ok' -o %n.out; while [ "$(squeue -hn %n)" ]; do sleep 0.2; done; cat %n.out >&2; [ -e %n.ok ]`
@@ -41,8 +51,11 @@ func randomJob(random *rand.Rand, number int) job {
 		"%n", j.name, "%a", modes[random.IntN(3)], "%b", modes[random.IntN(3)],
 		"%g", fmt.Sprint(1+random.IntN(2)), "%t", fmt.Sprint("0.", random.IntN(3)),
 	).Replace(shape)
-	if random.IntN(5) == 0 {
-		j.cancel = time.Duration(1+random.IntN(1000)) * time.Millisecond
+	if random.IntN(3) == 0 {
+		j.harm, j.harmAfter = harms[random.IntN(len(harms))], time.Duration(1+random.IntN(1000))*time.Millisecond
+	}
+	if j.harm == suspension {
+		j.harmAfter = 100*time.Millisecond + j.harmAfter/5 // before the job can end
 	}
 	return j
 }

@@ -1,4 +1,5 @@
-// Command soak runs many short jobs with mixed modes, overlapping steps and cancels.
+// Command soak runs many short jobs with mixed modes, overlapping steps, a slow driver, cancels,
+// signals and suspensions.
 package main
 
 import (
@@ -8,6 +9,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"regexp"
 	"strings"
 	"sync"
 	"time"
@@ -39,21 +41,23 @@ func exit(err error) {
 
 type run struct {
 	*cluster.Cluster
-	mu                 sync.Mutex
-	cancelled, refused int
-	failed             []string
+	mu                            sync.Mutex
+	cancelled, suspended, refused int
+	failed                        []string
 }
 
 func soak(count int, seed uint64) error {
-	c, err := cluster.Start(cluster.Options{Conf: []string{"PrologFlags=contain", "ProctrackType=proctrack/cgroup"}})
+	c, err := cluster.Start(cluster.Options{
+		Conf: []string{"PrologFlags=contain", "ProctrackType=proctrack/cgroup"}, Plugin: "allow=shared,exclusive,prohibited,mps",
+	})
 	if err != nil {
 		return err
 	}
 	defer c.Close()
 	c.Command("probe", probe)
-	for _, node := range c.Nodes() {
-		node.Faults("nvmlInit_v2 -1 sleep 50") // so that cancels land in the middle of changes
-	}
+	// Slow in different places, so that signals land in the middle of each.
+	c.N1.Faults("nvmlInit_v2 -1 sleep 300")
+	c.N2.Faults("nvmlInit_v2 -1 sleep 50", "nvmlDeviceSetComputeMode -1 sleep 100")
 	fmt.Printf("Running %d jobs, seed %d, on Slurm %s with stand-in GPUs\n", count, seed, os.Getenv("TEST_SLURM"))
 
 	r, random := &run{Cluster: c}, rand.New(rand.NewPCG(seed, 0))
@@ -75,16 +79,19 @@ func soak(count int, seed uint64) error {
 
 func (r *run) submit(j job) {
 	process := r.Login.Start("alice", j.script)
-	if j.cancel > 0 {
-		time.Sleep(j.cancel)
-		r.Run("scancel -n " + j.name)
+	harmed := false
+	if j.harm != "" {
+		time.Sleep(j.harmAfter)
+		harmed = r.Login.Root(`job=$(squeue -hn `+j.name+` -o %i) && [ "$job" ] && `+j.harm).Code == 0
 	}
 	result := process.Wait()
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch {
+	case result.Code == 0 && harmed && j.harm == suspension:
+		r.suspended++
 	case result.Code == 0:
-	case j.cancel > 0:
+	case j.harm != "" && j.harm != suspension:
 		r.cancelled++
 	case j.mayRefuse && strings.Contains(result.Err, "wait for that step"):
 		r.refused++
@@ -117,8 +124,8 @@ func (r *run) report() error {
 		}
 		leftovers = append(leftovers, node.Leftovers()...)
 	}
-	fmt.Printf("%d checks, %d changes of mode; %d jobs cut short by a cancel, %d with a step rightly refused\n",
-		strings.Count(string(checks), "\n"), changes, r.cancelled, r.refused)
+	fmt.Printf("%d checks, %d changes of mode; %d jobs cut short by a signal, %d suspended, %d with a step rightly refused\n",
+		strings.Count(string(checks), "\n"), changes, r.cancelled, r.suspended, r.refused)
 
 	for _, kind := range []struct {
 		name  string
@@ -128,6 +135,7 @@ func (r *run) report() error {
 		{"GPUs not restored", unrestored},
 		{"drained nodes", strings.Fields(r.Run("sinfo -hRN -o %N").Out)},
 		{"leftover files or processes", leftovers},
+		{"alarms in slurmd's log", regexp.MustCompile(`.*gpu_cmode: .*(cannot restore|cannot stop|trying again|from memory).*`).FindAllString(r.N1.Log()+r.N2.Log(), -1)},
 		{"jobs that failed otherwise", r.failed},
 	} {
 		fmt.Printf("%s: %d\n", kind.name, len(kind.found))
