@@ -18,7 +18,7 @@ const page = "docs/users.md"
 // start returns a cluster with Python on every host, and a ./program that notes what it sees.
 func start(t *testing.T) *rig.Rig {
 	python := os.Getenv("TEST_PYTHON")
-	r := rig.Own(t, cluster.Options{Show: []string{python}})
+	r := rig.Own(t, cluster.Options{Show: []string{python}, Plugin: "allow=shared,exclusive,prohibited,mps"})
 	r.Command("python3", "#!/bin/sh\nexec "+python+`/bin/python3 "$@"`)
 	r.Write("program", "#!/bin/bash\necho $(hostname) $("+cluster.Q+") >>seen")
 	return r
@@ -83,14 +83,46 @@ func TestMaestrosRanksKeepTheModeAsTheyEndInTurn(t *testing.T) {
 	r.Write("program", `#!/bin/bash
 		sleep $SLURM_LOCALID
 		echo $SLURM_LOCALID $($U | sed -n $((CUDA_VISIBLE_DEVICES + 1))p) >>seen`)
-	assert.Empty(t, r.Batch("sbatch", "#SBATCH --nodes=1\n#SBATCH --ntasks=4\n\n"+r.Example(page, "Maestro")))
+	// Of the size, Maestro's own header has only the nodes.
+	assert.Empty(t, r.Batch("sbatch", "#SBATCH --nodes=1\n\n"+r.Example(page, "Maestro")))
 	assert.Equal(t, []string{"0 GPU-n1-3, Default", "1 GPU-n1-2, Default", "2 GPU-n1-1, Default", "3 GPU-n1-0, Default"}, seen(r))
 }
 
-func TestAcceptanceScriptCountsCUDAContexts(t *testing.T) {
+// noteServer makes ./program a CUDA program, which waits until count of them have a context.
+func noteServer(r *rig.Rig, count string) {
+	r.Write("program", `#!/bin/bash
+		cuda-app bash -c 'echo >>have; for _ in $(seq 300); do [ $(wc -l <have) = `+count+` ] || sleep 0.1; done' | sed "s/$/ $*/" >>seen`)
+}
+
+func TestMPIRanksOnEachNodeShareAnMPSServer(t *testing.T) {
 	r := start(t)
-	for _, node := range r.Nodes() {
-		r.Admin(node, "cp /kit/libcuda.so.1 /usr/lib")
+	noteServer(r, "8")
+	assert.Empty(t, r.Batch("sbatch", r.Example(page, "MPI ranks under MPS")))
+	lines := seen(r)
+	assert.Len(t, lines, 8)
+	assert.Regexp(t, `^GPU-n1-0 server \d+ GPU-n1-1 server \d+ GPU-n2-0 server \d+ GPU-n2-1 server \d+ $`, strings.Join(slices.Compact(lines), ""))
+}
+
+func TestSweepRunsSideBySideOnOneGPU(t *testing.T) {
+	r := start(t)
+	noteServer(r, "4")
+	assert.Empty(t, r.Batch("sbatch", r.Example(page, "A sweep of small trainings")))
+	assert.Regexp(t, `^(GPU-n1-0 server \d+ --seed [1-4]){4}$`, strings.Join(seen(r), ""))
+	assert.Equal(t, "1", r.OK("cut -d' ' -f3 seen | sort -u | wc -l"))
+}
+
+func TestAcceptanceScriptCountsCUDAContextsAndMPSClients(t *testing.T) {
+	r := start(t)
+	assert.Contains(t, r.OK("/kit/acceptance"), "\n13 passed, 0 failed, 0 skipped")
+
+	// A driver that forgets an idle GPU's mode, and clients that never reach their daemon.
+	r.Command("sleep", "#!/bin/sh\n[ $1 != 10 ] || touch idle; exec /bin/sleep 1")
+	r.Command("python3", "#!/bin/sh\nCUDA_MPS_PIPE_DIRECTORY=/none exec "+os.Getenv("TEST_PYTHON")+`/bin/python3 "$@"`)
+	run := r.Login.Start("alice", "/kit/acceptance -x n2")
+	r.Until("the GPU is idle", func() bool { _, err := os.Stat(r.Home("idle")); return err == nil })
+	r.N1.SetModes("SEEE")
+	out := run.Wait().Out
+	for _, name := range []string{"a mode survives", "two processes are clients", "tasks with a GPU each"} {
+		assert.Contains(t, out, "FAIL  "+name)
 	}
-	assert.Contains(t, r.OK("/kit/acceptance"), "\n10 passed, 0 failed, 0 skipped")
 }

@@ -2,6 +2,7 @@
 package packages
 
 import (
+	"regexp"
 	"strings"
 	"testing"
 
@@ -40,9 +41,51 @@ func TestREADMEWorksWithTheDeb(t *testing.T) {
 	r.Plugstack("")
 }
 
+func TestREADMEsStepsAreSafeForAnyPlugstackAndPluginDir(t *testing.T) {
+	r := installed(t)
+	steps := "set -e; umask 077\n" + r.Example("README.md", "Install")
+	// As in SchedMD's packages, PluginDir is not our folder.
+	r.Admin(r.Login, `mkdir /usr/lib/slurm; ln -s /usr/lib/*/slurm-wlm/* /usr/lib/slurm; rm /usr/lib/slurm/gpu_cmode.so
+		echo PluginDir=/usr/lib/slurm >>/etc/slurm/slurm.conf`)
+	const other = "optional /kit/picky.so"
+	for _, before := range []string{
+		"true", ": >plugstack.conf", "printf '" + other + "' >plugstack.conf", "printf '" + other + " # why' >plugstack.conf",
+		`printf '` + other + ` a=b\r\n#required gpu_cmode.so\r\n' >plugstack.conf`,
+		"mkdir -p d; printf 'include /etc/slurm/d/*.conf' >plugstack.conf; echo " + other + " >d/a.conf",
+		"printf '" + other + "' >real; ln -s real plugstack.conf",
+	} {
+		old := r.Admin(r.Login, "cd /etc/slurm; rm -f plugstack.conf; "+before+"; cat plugstack.conf 2>/dev/null || true")
+		for range 2 {
+			r.Admin(r.Login, steps)
+			assert.Regexp(t, `^`+regexp.QuoteMeta(old)+`\n?(?m:^)required /usr/lib/\S+/gpu_cmode.so$`, r.OK("cat /etc/slurm/plugstack.conf"), before)
+		}
+		assert.Contains(t, r.OK("sbatch --help"), "--gpu_cmode", before)
+	}
+	r.Admin(r.Login, "sed -i /PluginDir/d /etc/slurm/slurm.conf")
+}
+
+func TestEnableChangesNothingUnlessThePluginWouldWork(t *testing.T) {
+	r := installed(t)
+	for command, cause := range map[string]string{
+		`printf '#!/bin/sh\necho slurm 23.11.1' >slurmd; chmod +x slurmd; PATH=$PWD:$PATH gpu-cmode enable`: "but this is Slurm 23.11: build it again",
+		"gpu-cmode enable defualt=shared":          `bad argument "defualt=shared"`,
+		"gpu-cmode enable 'nvidia_path=/my files'": "cannot hold a space",
+		"touch gpu_cmode.lua; echo \"optional lua.so $PWD/*.lua\" >other; gpu-cmode --plugstack other enable": "also loads the Lua plugin",
+	} {
+		result := r.Login.Root(command)
+		assert.Equal(t, 1, result.Code, command)
+		assert.Contains(t, result.Err, cause)
+		assert.Empty(t, r.Admin(r.Login, "! grep -s gpu_cmode.so other /etc/slurm/plugstack.conf"))
+	}
+	// The README's advice for a site whose GPUs are shared today.
+	r.Admin(r.Login, "gpu-cmode enable default=shared && gpu-cmode enable default=shared && gpu-cmode enable")
+	assert.Contains(t, r.OK("sbatch --help | xargs -0 | tr -s ' \n' ' '"), "Default is shared")
+	assert.Contains(t, r.Login.Root("gpu-cmode enable default=exclusive").Err, "lists the plugin with other arguments")
+}
+
 func TestLinkedSnippetLeavesSlurmWorkingAfterRemoval(t *testing.T) {
 	r := installed(t)
-	r.Admin(r.Login, "set -e\n"+r.Example("docs/install.md", "Switching it on"))
+	r.Admin(r.Login, "set -e\n"+r.Example("docs/install.md", "With a link in plugstack.conf.d"))
 	r.Prints("srun --gres gpu:1 --gpu_cmode=shared $Q", "Default")
 	for _, host := range append(r.Nodes(), r.Login) {
 		assert.NotContains(t, r.Admin(host, "dpkg -r gpu-cmode 2>&1"), "WARNING")

@@ -30,7 +30,8 @@ func TestSnippetsFullPathWorksWithASlurmUnderItsOwnPrefix(t *testing.T) {
 		assert.Contains(t, bare.Err, "Failed to load plugin gpu_cmode.so", client)
 	}
 
-	r.Admin(r.Login, "cp /opt/site/share/gpu_cmode/gpu_cmode.conf /etc/slurm/plugstack.conf")
+	r.Plugstack("")
+	r.Admin(r.Login, "SLURM_CONF=/etc/slurm/slurm.conf PATH="+prefix+"/sbin:"+prefix+"/bin /opt/site/sbin/gpu-cmode enable")
 	for _, client := range clients {
 		assert.Contains(t, r.OK(client+" --help"), "--gpu_cmode", client)
 		assert.Contains(t, r.Run(client+" --gpu_cmode=nonsense").Err, `gpu_cmode: unknown mode "nonsense"`, client)
