@@ -124,6 +124,7 @@ func TestResetFailsWhileSlurmsGPUsAreNotThere(t *testing.T) {
 	const card = "cd /sys/bus/pci/devices; mkdir card; echo 0x10de >card/vendor; echo 0x030200 >card/class; "
 	r.Admin(r.N1, "rm /dev/nvidia? /driver/gpus")
 	assert.Equal(t, cluster.Result{Err: "gpu_cmode: no NVIDIA driver: nvmlInit: Driver Not Loaded", Code: 1}, r.N1.Root("gpu-cmode reset"))
+	assert.Equal(t, 1, inCopy(r.N1, "for n in 0 1 2 3; do ln -s /dev/nvidia$n gpu$n; done; echo 'Name=gpu File=/site/gpu[0-3]' >gres.conf", "reset").Code)
 	// A configless node has no slurm.conf at boot.
 	const configless = "SLURM_CONF=/none gpu-cmode reset --plugstack /etc/slurm/plugstack.conf"
 	assert.Zero(t, r.N1.Root(configless).Code)

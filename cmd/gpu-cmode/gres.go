@@ -55,7 +55,11 @@ func (h host) expected() int {
 	if !h.node.Listed || files == nil && other && !nvidia {
 		return 0
 	}
-	others := slices.DeleteFunc(files, func(file string) bool { return strings.Contains(file, "nvidia") })
+	others := slices.DeleteFunc(files, func(file string) bool {
+		// A link to /dev/nvidia0 leads nowhere until the driver is up.
+		_, missing := os.Stat(file)
+		return strings.Contains(file, "nvidia") || missing != nil && !strings.HasPrefix(file, "/dev/dri/")
+	})
 	return max(h.node.Count("gpu")-len(others), 0)
 }
 
