@@ -18,7 +18,7 @@ func claimAndRelease(t *testing.T, build, loader, libraries string, show ...stri
 	r := rig.Own(t, cluster.Options{Show: show})
 	out := r.Admin(r.N1, fmt.Sprintf(`set -e
 		run="%[1]s --library-path %[2]s:/kit/%[3]s /kit/%[3]s"
-		worker() { $run/gpu_cmode.so $1 hook=1 job=7 step=0 uid=0 folder=$folder option=shared env=SLURM_STEP_GPUS=1 3>&1; }
+		worker() { $run/gpu_cmode.so $1 hook=1 job=7 step=0 uid=0 node=n1 folder=$folder option=shared env=SLURM_STEP_GPUS=1 3>&1; }
 		folder=$(worker begin | sed -n 's/^hold //p')
 		mkdir /run/gpu_cmode/steps/$folder
 		{ flock 9; worker claim; $run/gpu-cmode status | grep nvidia1; } 9</run/gpu_cmode/steps/$folder
@@ -28,7 +28,7 @@ log job 7 step 0 (root): GPU-n1-1 (/dev/nvidia1): exclusive -> shared
 set SLURM_STEP_GPU_CMODE=shared
 ok
 /dev/nvidia1  GPU-n1-1  shared     job 7 step 0 (root)
-deadline 33000
+deadline 27000
 log end of job 7 step 0 (root): GPU-n1-1 (/dev/nvidia1): shared -> exclusive
 ok`, out)
 }
