@@ -37,7 +37,9 @@ var harms = []string{
 }
 
 const (
-	suspension = `{ while [ "$(squeue -hj $job -t PD)" ]; do sleep 0.05; done; scontrol suspend $job; } && sleep 3 && scontrol resume $job`
+	// Only once a step exists: with or without the plugin, an srun whose job is suspended before that hangs.
+	suspension = `{ while [ "$(squeue -hj $job)" ] && ! squeue -h --steps -j $job -o %i | grep -qv extern; do sleep 0.05; done
+		scontrol suspend $job; } && sleep 3 && scontrol resume $job`
 	contending = "salloc -J %n --gres gpu:%g bash -c 'srun --overlap --gpu_cmode=%a probe %a %t & srun --overlap --gpu_cmode=%b probe %b %t && wait $!'"
 	// sbatch --wait would sleep for seconds.
 	batchEnd = ` && touch %n.ok' -o %n.out; while [ "$(squeue -hn %n)" ]; do sleep 0.2; done; cat %n.out >&2; [ -e %n.ok ]`
