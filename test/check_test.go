@@ -1,6 +1,7 @@
 package test
 
 import (
+	"fmt"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -139,7 +140,7 @@ func TestResetFailsWhileSlurmsGPUsAreNotThere(t *testing.T) {
 }
 
 func TestHealthCheckRecipeMendsFirstAndDrainsOnlyIfThatFails(t *testing.T) {
-	r := rig.Own(t, cluster.Options{Conf: []string{"HealthCheckProgram=/cluster/bin/health", "HealthCheckInterval=1"},
+	r := rig.Own(t, cluster.Options{Conf: []string{"HealthCheckProgram=/cluster/bin/health", fmt.Sprint("HealthCheckInterval=", 2*cluster.Slowness())},
 		Commands: map[string]string{"health": rig.Example(t, "docs/operating.md", "HealthCheckProgram")}})
 	r.N1.SetModes("EPEE")
 	r.Until("the GPU is mended", func() bool { return r.N1.Modes() == "EEEE" })
