@@ -130,7 +130,8 @@ func TestPromiseJobOfTheFirstReleaseRunsThroughAnUpgrade(t *testing.T) {
 	r.Continue("a")
 	r.Ended(job)
 	assert.Equal(t, lines(shared, shared, exclusive, shared, shared), r.Read("out"))
-	assert.NotContains(t, r.N1.Log()+r.N2.Log(), "error: gpu_cmode")
+	// On cgroup v2 Slurm can kill a release, which the first release's hook leaves to the epilog.
+	assert.NotRegexp(t, "gpu_cmode: .*cannot", r.N1.Log()+r.N2.Log())
 }
 
 func TestMovingFromLuaWithOneSharedPlugstack(t *testing.T) {

@@ -56,7 +56,8 @@ if [ -e "$1/cgroup.controllers" ]; then
 	mkdir sys/fs/cgroup/{init.scope,system.slice}
 	echo $$ >sys/fs/cgroup/init.scope/cgroup.procs
 	if grep -q ConstrainRAMSpace cluster/etc/cgroup.conf; then
-		echo +memory | tee sys/fs/cgroup/{,system.slice/}cgroup.subtree_control >/dev/null
+		# With pids, since Slurm 22.05 overlooks the last controller in the list.
+		echo +memory +pids | tee sys/fs/cgroup/{,system.slice/}cgroup.subtree_control >/dev/null
 	fi
 else
 	mount -t tmpfs -o mode=755 cgroup sys/fs/cgroup
