@@ -48,8 +48,10 @@ func TestPromisesHoldUnderSlurmsFeatures(t *testing.T) {
 		r.Prints("srun -w n1 -n3 --gres gpu:1 --gpu_cmode=shared ./task", shared, shared)
 		assert.Equal(t, "EEEE", r.N1.Modes())
 
-		out := r.Batch("sbatch -w n1 --gres gpu:2 --gpu_cmode=shared", "srun --gres gpu:1 --gpu_cmode=prohibited $Q; $Q")
-		assert.Equal(t, lines(prohibited, shared, shared), out)
+		// With a memory controller in a cgroup namespace, Slurm 22.05 adds errors of its own to the output.
+		out := r.Batch("sbatch -w n1 --gres gpu:2 --gpu_cmode=shared", "exec >modes; srun --gres gpu:1 --gpu_cmode=prohibited $Q; $Q")
+		assert.Equal(t, lines(prohibited, shared, shared), r.Read("modes"))
+		assert.Empty(t, rig.Messages(out))
 		if slices.Contains(r.Options.Conf, "PrologFlags=contain") {
 			assert.Contains(t, r.N1.Log(), "step extern (alice): GPU-n1-1 (/dev/nvidia1): exclusive -> shared")
 		}
