@@ -82,32 +82,38 @@ type fence struct {
 
 func (f fence) fenced() bool { return len(f.denied) > 0 }
 
+// gpuFiles is what there is to probe in /dev.
+type gpuFiles struct {
+	devices []int
+	paths   []string // of the devices, and then of otherVendors
+}
+
+func (n *Node) gpuFiles() (gpuFiles, error) {
+	devices, err := n.devices()
+	return gpuFiles{devices, append(paths(devices), n.otherVendors()...)}, err
+}
+
 // probe asks the kernel, through a task or, given nil, in this process. access() gives the
 // same EPERM as open(), and does not wake the GPU.
-func (n *Node) probe(access func(paths []string) ([]error, error)) (f fence, err error) {
-	devices, err := n.devices()
-	if err != nil {
-		return f, err
-	}
-	files := append(paths(devices), n.otherVendors()...)
+func (n *Node) probe(files gpuFiles, access func(paths []string) ([]error, error)) (f fence, err error) {
 	var answers []error
 	if access == nil {
-		for _, path := range files {
+		for _, path := range files.paths {
 			answers = append(answers, n.access(n.root+path, unix.R_OK|unix.W_OK))
 		}
-	} else if answers, err = access(files); err != nil {
+	} else if answers, err = access(files.paths); err != nil {
 		return f, err
 	}
 	for i, answer := range answers {
 		switch {
-		case i >= len(devices):
+		case i >= len(files.devices):
 			f.otherVendor = f.otherVendor || answer == nil
 		case answer == nil:
-			f.usable = append(f.usable, devices[i])
+			f.usable = append(f.usable, files.devices[i])
 		case errors.Is(answer, unix.EPERM):
-			f.denied = append(f.denied, devices[i])
+			f.denied = append(f.denied, files.devices[i])
 		default:
-			return f, fmt.Errorf("%s: %w", files[i], answer)
+			return f, fmt.Errorf("%s: %w", files.paths[i], answer)
 		}
 	}
 	return f, nil

@@ -98,7 +98,8 @@ var errNoSuchGPU = errors.New("the driver lists no such GPU")
 
 // likelyIndex guesses, without the driver, the index of a GPU in this process.
 func (n *Node) likelyIndex(device int, r *record) int {
-	own, _ := n.probe(nil)
+	files, _ := n.gpuFiles()
+	own, _ := n.probe(files, nil)
 	if r.Index != nil && !own.fenced() {
 		return *r.Index
 	}

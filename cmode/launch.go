@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strings"
 	"time"
 
 	"gpu_cmode/internal/mps"
@@ -68,6 +67,13 @@ type task struct {
 
 const theGPUs = "the GPUs"
 
+func (t *task) firstGPU() string {
+	if len(t.usable) == 0 {
+		return theGPUs
+	}
+	return devicePath(t.usable[0])
+}
+
 // Claim is Start for a step whose one task is the calling process.
 func (n *Node) Claim(step Step, grant Grant, mode Mode) (Outcome, error) {
 	t := &Task{}
@@ -107,7 +113,7 @@ func (n *Node) Start(launch Launch) (seesOthers bool) {
 	}
 	if err != nil {
 		for _, t := range l.tasks {
-			l.fail(t, cmp.Or(l.subject, strings.Join(paths(t.usable[:min(len(t.usable), 1)]), ""), theGPUs), err)
+			l.fail(t, cmp.Or(l.subject, t.firstGPU()), err)
 		}
 		return l.unfenced
 	}
@@ -126,13 +132,15 @@ func (n *Node) Start(launch Launch) (seesOthers bool) {
 }
 
 // probeAll learns the fences. It leaves out of l.tasks a task that cannot answer.
-func (l *launching) probeAll() (err error) {
-	l.own, err = l.probe(nil)
+func (l *launching) probeAll() error {
+	files, devErr := l.gpuFiles()
+	var err error
+	l.own, err = l.probe(files, nil)
 	for _, asker := range l.Tasks {
 		t := &task{Task: asker}
 		var unanswered error
-		if t.fence, unanswered = l.probe(t.Access); unanswered != nil {
-			l.fail(t, theGPUs, unanswered)
+		if t.fence, unanswered = l.probe(files, t.Access); devErr != nil || unanswered != nil {
+			l.fail(t, theGPUs, cmp.Or(devErr, unanswered))
 			continue
 		}
 		l.tasks = append(l.tasks, t)
@@ -142,7 +150,7 @@ func (l *launching) probeAll() (err error) {
 	}
 	slices.Sort(l.union.usable)
 	l.union.usable = slices.Compact(l.union.usable)
-	return err
+	return cmp.Or(devErr, err)
 }
 
 func (l *launching) checkLock() error {

@@ -62,7 +62,7 @@ func (c *checker) checkNode(settings cmode.Settings) {
 	if c.node.Listed && c.node.Count("shard") > 0 && cmp.Or(settings.Default, cmode.Shared) != cmode.Shared {
 		warn("%s has shards, but its GPUs default to %s, so jobs cannot share them: add node_default=shared:%[1]s", c.name, settings.Default)
 	}
-	if strings.Contains(strings.ToLower(c.node.Gres), ":no_consume") {
+	if c.node.NoConsume() {
 		warn("with no_consume, Slurm does not say which GPUs are a step's, so no mode is set on %s", c.name)
 	}
 }

@@ -157,7 +157,7 @@ func (s *stepWorker) whyNoList() string {
 		return ""
 	case s.env[threadsVar] != "" && s.slurm.Count("mps") > 0:
 		cause = "gres/mps"
-	case strings.Contains(strings.ToLower(s.slurm.Gres), ":no_consume"):
+	case s.slurm.NoConsume():
 		cause = "no_consume"
 	default:
 		return ""

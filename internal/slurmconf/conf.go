@@ -104,6 +104,9 @@ func (c *Conf) Node(name string) Node {
 	return node
 }
 
+// NoConsume reports whether the node has a GRES of which Slurm gives a step no list.
+func (n Node) NoConsume() bool { return strings.Contains(strings.ToLower(n.Gres), ":no_consume") }
+
 // Count returns how many of a kind of GRES the node has. Without Listed, 0 is none and
 // any other number is perhaps some.
 func (n Node) Count(kind string) (count int) {
