@@ -75,6 +75,32 @@ slurm_root() {
 		--customize-hook='mkdir "$1/opt/include" && ln -s ../../usr/include/slurm "$1/opt/include"'
 }
 
+# prefix_root PREFIX is slurm_root for a Slurm that was built on this machine and installed under
+# PREFIX. In a copy of Debian 12's system, links to its files take the place of Debian's Slurm.
+prefix_root() {
+	local prefix=$1 debian plugins conf file
+	plugins=$(compgen -G "$prefix/lib*/slurm/auth_munge.so" | head -n 1) || true
+	for file in "${plugins:-$prefix/lib/slurm/auth_munge.so}" "$prefix"/{sbin/slurmd,include/slurm/spank.h}; do
+		[ -e "$file" ] || die "there is no $file: give the --prefix of a Slurm that was built with munge"
+	done
+	plugins=${plugins%/*}
+	slurm_root bookworm
+	debian=$root build=$(row_folder "$prefix")
+	root=$cache/prefix-$(find "$prefix/" -printf '%p %T@\n' | cksum | cut -d' ' -f1)
+	[ ! -d "$root" ] || return 0
+	say "Copying $prefix into $root"
+	# Slurm's programs have the folder of slurm.conf built in.
+	conf=$(grep -aoE '/[[:graph:]]*/slurm\.conf' "$plugins/libslurmfull.so" | grep -v '^/run/' | head -n 1)
+	as_root scripts/testing/use-prefix "$debian" "$root.part" "$prefix" "$plugins" "${conf%/*}"
+	as_root mv "$root.part" "$root"
+}
+
+# row_folder SUITE|PREFIX prints the folder for what is built against that Slurm.
+row_folder() {
+	local name=${1#/}
+	echo "build/${name//\//-}"
+}
+
 # make_for_root TARGET... builds against the Slurm in $root.
 make_for_root() {
 	make --no-print-directory -s BUILD="$build" CPPFLAGS="-I$root/opt/include" "$@"
@@ -104,7 +130,7 @@ go_tool() {
 # Slurm in $root, and the stand-ins for NVIDIA's software.
 build_kit() {
 	local cc=(gcc -O2 -Wall -Wextra -Werror -isystem "$(scripts/build/nvml-headers)")
-	local library=("${cc[@]}" -shared -fPIC) nvml=$build/libnvidia-ml.so.1
+	local library=("${cc[@]}" -shared -fPIC) nvml=$build/libnvidia-ml.so.1 plugin
 	make_for_root all
 	"${library[@]}" -Wl,-soname,libnvidia-ml.so.1 -o "$nvml" test/standin/nvml.c
 	"${library[@]}" -DINCOMPLETE -o "$build/incomplete.so" test/standin/nvml.c
@@ -113,8 +139,9 @@ build_kit() {
 	"${cc[@]}" -o "$build/nvidia-cuda-mps-server" test/standin/mps-server.c "$build/libcuda.so.1" "$nvml"
 	"${cc[@]}" -o "$build/cuda-app" test/standin/cuda-app.c "$build/libcuda.so.1" "$nvml"
 	"${library[@]}" -o "$build/spy.so" test/standin/spy.c
-	"${library[@]}" -I"$root/opt/include" -o "$build/lua.so" test/standin/lua.c
-	"${library[@]}" -I"$root/opt/include" -o "$build/picky.so" test/standin/picky.c
+	for plugin in lua picky lookout; do
+		"${library[@]}" -I"$root/opt/include" -o "$build/$plugin.so" test/standin/$plugin.c
+	done
 	"${cc[@]}" -o "$build/nvidia-smi" test/standin/nvidia-smi.c "$nvml"
 	cp scripts/acceptance scripts/*.py "$build"
 	chmod -R a+rX "$build" # whatever the umask, the cluster's users must read them
