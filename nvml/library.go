@@ -44,7 +44,7 @@ func (d *Driver) use() (done func(), err error) {
 func (d *Driver) start() error {
 	if d.lib == nil {
 		if err := d.open(); err != nil {
-			return err
+			return trusted.LoadError{Cause: err}
 		}
 	}
 	ret := nv.Init()

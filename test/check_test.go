@@ -2,9 +2,11 @@ package test
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/test/internal/cluster"
 	"gpu_cmode/test/internal/rig"
@@ -155,4 +157,25 @@ func TestHealthCheckRecipeMendsFirstAndDrainsOnlyIfThatFails(t *testing.T) {
 	r.Until("the last check has ended", func() bool { return r.N1.Root("pgrep health").Code == 1 })
 	r.Admin(r.Login, "scontrol update node=n1 state=resume")
 	restartSlurmd(t, r) // or the node would count as silent until Slurm's next ping
+}
+
+func TestPromiseSlipInPlugstackDrainsNoNodeThroughTheHealthRecipes(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	r.Write("health", r.Example("docs/operating.md", "HealthCheckProgram"))
+	nhc := `die() { exit $1; }; ` + strings.TrimPrefix(r.Example("docs/operating.md", "NHC"), "* || ")
+	r.Admin(r.N1, "rm /usr/sbin/nvidia-cuda-mps-server; mkdir -m 777 /open; cp /usr/lib/libnvidia-ml.so.1 /open")
+	for _, slip := range []string{
+		"required gpu_cmode.so alow=shared", "required gpu_cmode.so default=shared timeout=soon", "", "Required gpu_cmode.so",
+		"required /no/gpu_cmode.so", "required gpu_cmode.so\r", "required gpu_cmode.so\nrequired gpu_cmode.so",
+		"required gpu_cmode.so allow=mps", "required gpu_cmode.so nvidia_path=/open", "include /cluster/etc/plugstack.conf",
+	} {
+		r.Plugstack(slip)
+		assert.Equal(t, 1, r.N1.Root("gpu-cmode check").Code, slip)
+		result := r.N1.Root("SLURMD_NODENAME=n1 ./health; " + nhc)
+		assert.Zero(t, result.Code, "%s\n%s", slip, result)
+		require.Equal(t, "idle idle", r.NodeStates(), slip)
+	}
+	r.Plugstack("required gpu_cmode.so nvidia_path=/opt")
+	r.N1.Faults("nvmlInit_v2 -1 error 9")
+	assert.Equal(t, 1, r.N1.Root(nhc).Code, "the node's own fault")
 }

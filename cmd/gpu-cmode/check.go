@@ -1,12 +1,14 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/slurmconf"
@@ -23,9 +25,30 @@ func (c *checker) fault(format string, args ...any) {
 	c.faults = append(c.faults, fmt.Errorf(format, args...))
 }
 
+// siteFault is a fault that plugstack.conf can cause, and so on every node at once.
+type siteFault struct{ error }
+
+func (c *checker) siteFault(format string, args ...any) {
+	c.faults = append(c.faults, siteFault{fmt.Errorf(format, args...)})
+}
+
 func warn(format string, args ...any) { complain("warning: " + fmt.Sprintf(format, args...)) }
 
-func check(o options) []error {
+func check(o options) (faults []error) {
+	for _, fault := range findFaults(o) {
+		if o.nodeOnly && errors.As(fault, &siteFault{}) {
+			warn("%v", fault)
+		} else {
+			faults = append(faults, fault)
+		}
+	}
+	return faults
+}
+
+// patientTimeout keeps a timeout= that is too short from making a healthy driver look hung.
+const patientTimeout = 15 * time.Second
+
+func findFaults(o options) []error {
 	if err := dropLoaderVariables(); err != nil {
 		return []error{err}
 	}
@@ -33,14 +56,21 @@ func check(o options) []error {
 	if site.path == "" && os.Getenv("SLURM_CONF") == "" {
 		return checkThroughSrun(err)
 	} else if err != nil {
-		return []error{err}
+		return []error{siteFault{err}}
 	}
 	c := &checker{site: site}
 	settings, err := c.settings()
 	if err != nil {
-		c.fault("%w", err)
+		c.siteFault("%w", err)
 	}
 	c.checkStack(settings)
+	if o.nodeOnly {
+		if c.faults != nil {
+			warn("the node is not checked, since plugstack.conf says how it should be")
+			return c.faults
+		}
+		settings.Timeout = max(settings.Timeout, patientTimeout)
+	}
 	if unsure := c.checkPluginFile(c.ours[0]); unsure != nil {
 		warn("%v", unsure)
 	}
@@ -67,11 +97,11 @@ func checkThroughSrun(noFiles error) []error {
 	program, output := ask("srun", "--test-only", "--gpu_cmode=check", "true")
 	switch {
 	case program == "":
-		return []error{noFiles}
+		return []error{siteFault{noFiles}}
 	case strings.Contains(output, `gpu_cmode: unknown mode "check"`):
 		return nil
 	}
-	return []error{fmt.Errorf("%w; and srun --gpu_cmode says %.300q", noFiles, strings.TrimSpace(output))}
+	return []error{siteFault{fmt.Errorf("%w; and srun --gpu_cmode says %.300q", noFiles, strings.TrimSpace(output))}}
 }
 
 func (c *checker) checkStack(settings cmode.Settings) {
@@ -79,7 +109,7 @@ func (c *checker) checkStack(settings cmode.Settings) {
 		warn("%s", ignored)
 	}
 	if len(c.ours) > 1 {
-		c.fault("the plugin is listed twice, at %s and %s: keep one", c.ours[0].Where, c.ours[1].Where)
+		c.siteFault("the plugin is listed twice, at %s and %s: keep one", c.ours[0].Where, c.ours[1].Where)
 	}
 	if settings.Drain && !c.ours[0].Required {
 		warn("%s: drain=yes has no effect under optional: use required", c.ours[0].Where)
@@ -92,7 +122,7 @@ func (c *checker) checkNoLua() {
 		for _, arg := range plugin.Args {
 			scripts := slurmconf.Glob(arg)
 			if i := slices.IndexFunc(scripts, func(path string) bool { return filepath.Base(path) == "gpu_cmode.lua" }); i >= 0 {
-				c.fault("%s also loads the Lua plugin, which would undo this one's modes: remove %s", plugin.Where, scripts[i])
+				c.siteFault("%s also loads the Lua plugin, which would undo this one's modes: remove %s", plugin.Where, scripts[i])
 			}
 		}
 	}

@@ -12,6 +12,7 @@ import (
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/timed"
+	"gpu_cmode/internal/trusted"
 )
 
 func (c *checker) checkNode(settings cmode.Settings) {
@@ -39,13 +40,13 @@ func (c *checker) checkNode(settings cmode.Settings) {
 	}
 	if _, err := settings.Request("mps"); err == nil {
 		if err := mps.CheckPrograms(settings.NvidiaPath); err != nil {
-			c.fault("allow= lists mps, but: %w", err)
+			c.siteFault("allow= lists mps, but: %w", err)
 		}
 	}
 	// A partition's default needs the prolog.
 	noProlog := warn
 	if len(settings.Partitions) > 0 {
-		noProlog = c.fault
+		noProlog = c.siteFault
 	}
 	if lacksPlugin {
 		noProlog("slurmd started before the plugin was listed, so it runs neither the plugin's prolog nor its epilog: restart slurmd")
@@ -71,8 +72,12 @@ func (c *checker) checkNode(settings cmode.Settings) {
 func (c *checker) checkGPUs(h host, settings cmode.Settings) bool {
 	gpus, err := h.Status()
 	if err != nil {
+		report := c.fault
+		if len(settings.NvidiaPath) > 0 && errors.As(err, &trusted.LoadError{}) {
+			report = c.siteFault
+		}
 		if h.faultsOf(nil, err) != nil {
-			c.fault("%w; repair the driver until nvidia-smi works", err)
+			report("%w; repair the driver until nvidia-smi works", err)
 		}
 		return false
 	}

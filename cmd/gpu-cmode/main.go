@@ -13,7 +13,9 @@ const usage = `usage: gpu-cmode [--plugstack FILE] COMMAND
 
   status [--json]  show each GPU's compute mode and who holds it
   reset            put each GPU into its job's mode, or else the site's default
-  check            say why jobs would fail or get the wrong mode; change nothing
+  check [--node-only]
+                   say why jobs would fail or get the wrong mode; change nothing
+                   (--node-only: a fault of the shared plugstack.conf is a warning)
   enable [ARG...]  add the plugin to plugstack.conf, with these arguments
 
   --plugstack FILE  read this plugstack.conf, not the one that Slurm uses
@@ -29,6 +31,7 @@ type options struct {
 	args      []string
 	plugstack string
 	json      bool
+	nodeOnly  bool
 	version   bool
 }
 
@@ -38,6 +41,7 @@ func parseOptions(args []string) (options, error) {
 	flags.SetOutput(io.Discard)
 	flags.StringVar(&o.plugstack, "plugstack", "", "")
 	flags.BoolVar(&o.json, "json", false, "")
+	flags.BoolVar(&o.nodeOnly, "node-only", false, "")
 	flags.BoolVar(&o.version, "version", false, "")
 	err := flags.Parse(args)
 	if o.command = flags.Arg(0); err == nil && o.command != "" {
@@ -54,6 +58,8 @@ func parseOptions(args []string) (options, error) {
 		err = fmt.Errorf("unexpected argument %.64q", flags.Arg(0))
 	case o.json && o.command != "status":
 		err = errors.New("only status takes --json")
+	case o.nodeOnly && o.command != "check":
+		err = errors.New("only check takes --node-only")
 	}
 	return o, err
 }

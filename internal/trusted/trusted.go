@@ -10,6 +10,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// LoadError says that a library is not trusted, or cannot be loaded. The folders may be the wrong ones.
+type LoadError struct{ Cause error }
+
+func (e LoadError) Error() string { return e.Cause.Error() }
+func (e LoadError) Unwrap() error { return e.Cause }
+
 // Find returns the path of name in the first of the folders that has it, or "" if none
 // does. It is an error if another user could replace that file.
 func Find(folders []string, name string) (string, error) {
