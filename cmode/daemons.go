@@ -112,7 +112,7 @@ func (n *Node) stopDaemons(folder string) error {
 		}
 		n.memory.mu.Unlock()
 		// The restore comes after this, and needs time too.
-		return mps.Stop(daemons, within(n.endTimeout(), n.settings.slurm.EpilogLimit)/2, n.settings.NvidiaPath)
+		return mps.Stop(daemons, within(n.endTimeout(), n.settings.slurm.EpilogLimit)/2, n.settings.NvidiaPath, n.log)
 	}))
 	return stop.(func() error)()
 }

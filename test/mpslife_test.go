@@ -115,3 +115,26 @@ func TestPromiseUsersFilesDecideNothingThatRootRemovesOrKills(t *testing.T) {
 	assert.Len(t, strings.Fields(r.Admin(r.N1, "pgrep -of 'hold [b]ystander'")), 1)
 	r.Continue("bystander")
 }
+
+func TestPromiseLitterInTheDaemonsFolderDrainsNothing(t *testing.T) {
+	r := rig.Own(t, cluster.Options{Plugin: allowMPS + " drain=yes"})
+	const srun = "srun -w n1 --gres gpu:1 --gpu_cmode=mps "
+	for _, litter := range []string{
+		"for _ in $(seq 25); do mkdir $(printf %0200d); cd 0*; done; touch file; chmod 500 .",
+		"mkdir -p $(printf 'a/%.0s' $(seq 2000)); chmod 0 a/a/a a",
+		`mkfifo fifo; mkdir -m 1777 $'new\nline'; ln -s .. up; ln -s loop loop`,
+	} {
+		r.Write("litter", "#!/bin/bash -e\ncd $CUDA_MPS_PIPE_DIRECTORY; "+litter)
+		r.OK(srun + "./litter")
+		assert.Empty(t, r.N1.Traces(), litter)
+	}
+
+	// This the user could not remove either.
+	job := r.Hold("alice", "a", srun+"hold a")
+	r.Admin(r.N1, "cd /dev/shm/gpu_cmode.*/pipes; install -do bob bobs; touch bobs/file")
+	assert.Zero(t, job.Finish().Code)
+	r.AllEnded()
+	assert.Equal(t, "idle idle", r.NodeStates())
+	assert.Regexp(t, `leaving /dev/shm/gpu_cmode\S+ for the administrator to remove: permission denied`, r.N1.Log())
+	assert.Equal(t, cluster.Result{}, r.N1.Root("gpu-cmode reset && gpu-cmode check && rm -r /dev/shm/gpu_cmode.*"))
+}

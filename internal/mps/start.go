@@ -45,7 +45,7 @@ func (d Daemon) Start(user User, timeout time.Duration, nvidiaPath []string) (Da
 	}
 	err := d.launch(ctx, nvidiaPath)
 	if err != nil {
-		_ = d.stop(time.Second, false, nvidiaPath) // if this fails, the record stays for the release
+		_ = d.stop(time.Second, false, nvidiaPath, func(string) {}) // if this fails, the record stays for the release
 	}
 	return d, err
 }

@@ -8,8 +8,6 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
-	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -24,12 +22,12 @@ import (
 const quitPatience = 3 * time.Second
 
 // Stop ends daemons and their servers, and removes their folders and records.
-func Stop(daemons []Daemon, timeout time.Duration, nvidiaPath []string) error {
+func Stop(daemons []Daemon, timeout time.Duration, nvidiaPath []string, log func(string)) error {
 	late := fmt.Errorf("it did not end within %gs", timeout.Seconds())
 	errs := make(chan error)
 	for _, d := range daemons {
 		go func() {
-			_, err := timed.Run(timeout, late, func() (any, error) { return nil, d.stop(timeout, true, nvidiaPath) })
+			_, err := timed.Run(timeout, late, func() (any, error) { return nil, d.stop(timeout, true, nvidiaPath, log) })
 			if err != nil {
 				err = fmt.Errorf("process %d with %s: %w", d.PID, d.Folder, err)
 			}
@@ -43,7 +41,7 @@ func Stop(daemons []Daemon, timeout time.Duration, nvidiaPath []string) error {
 	return first
 }
 
-func (d Daemon) stop(timeout time.Duration, politely bool, nvidiaPath []string) error {
+func (d Daemon) stop(timeout time.Duration, politely bool, nvidiaPath []string, log func(string)) error {
 	alive, root := d.processes(nil), ""
 	if _, err := os.Lstat(d.Folder); err != nil && len(alive) > 0 {
 		// The job has its own /dev/shm. Once no process is left there, Slurm removes it with the job.
@@ -71,8 +69,9 @@ func (d Daemon) stop(timeout time.Duration, politely bool, nvidiaPath []string) 
 		}
 		time.Sleep(pollInterval)
 	}
-	if err := d.removeFolder(root); err != nil {
-		return err
+	// What a user has left is litter, and no fault of the node.
+	if _, err := timed.Run(timeout/4, errors.New("it holds too much"), func() (any, error) { return nil, d.removeFolder(root) }); err != nil {
+		log(fmt.Sprintf("leaving %s for the administrator to remove: %v", d.Folder, err))
 	}
 	return ignoreMissing(os.Remove(d.recordPath()))
 }
@@ -128,49 +127,6 @@ func status(pid int, key string) string {
 
 func hasEnded(process *os.Process) bool {
 	return process.Signal(unix.Signal(0)) != nil || status(process.Pid, "State") == "(zombie)" && status(process.Pid, "Threads") == "1"
-}
-
-// removeFolder empties the user's two folders with the user's rights, and the rest as root.
-func (d Daemon) removeFolder(root string) error {
-	top, err := d.openFolder(root)
-	if err != nil {
-		return nil //nolint:nilerr // it is gone, or something of a user's has its name
-	}
-	defer func() { _ = top.Close() }()
-	path := fmt.Sprint("/proc/self/fd/", top.Fd())
-	done := make(chan error)
-	go func() { done <- d.emptyAsUser(path+"/pipes", path+"/logs") }()
-	err = <-done
-	for _, name := range []string{path + "/pipes", path + "/logs", path + "/output", root + d.Folder} {
-		err = cmp.Or(err, ignoreMissing(os.Remove(name)))
-	}
-	return err
-}
-
-// emptyAsUser needs a goroutine of its own, whose thread ends with it.
-func (d Daemon) emptyAsUser(dirs ...string) error {
-	runtime.LockOSThread()
-	if _, _, errno := unix.RawSyscall(unix.SYS_SETGROUPS, 0, 0, 0); errno != 0 {
-		return errno
-	}
-	if err := cmp.Or(unix.Setfsgid(int(d.GID)), unix.Setfsuid(int(d.UID))); err != nil {
-		return err
-	}
-	for _, dir := range dirs {
-		_ = filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
-			if err == nil && entry.IsDir() {
-				_ = os.Chmod(path, 0o700)
-			}
-			return nil
-		})
-		entries, _ := os.ReadDir(dir)
-		for _, entry := range entries {
-			if err := os.RemoveAll(filepath.Join(dir, entry.Name())); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
 }
 
 func ignoreMissing(err error) error {
