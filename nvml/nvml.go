@@ -4,6 +4,7 @@ package nvml
 import (
 	"errors"
 	"fmt"
+	"os"
 	"sync"
 	"sync/atomic"
 
@@ -128,8 +129,20 @@ func (d *Driver) SetMode(uuid string, mode cmode.Mode) error {
 		return errors.New("no such compute mode")
 	}
 	return d.with(uuid, func(device nv.Device) error {
-		return failure("nvmlDeviceSetComputeMode", device.SetComputeMode(number))
+		ret := device.SetComputeMode(number)
+		err := failure("nvmlDeviceSetComputeMode", ret)
+		if ret == nv.ERROR_NO_PERMISSION && inUserNamespace() {
+			return fmt.Errorf("%w: the job has its own user namespace, so ask for the mode on sbatch or salloc", err)
+		}
+		return err
 	})
+}
+
+// inUserNamespace reports whether this is not the machine's first, in which alone the driver
+// takes root for root. The kernel has a fixed number for that one.
+func inUserNamespace() bool {
+	name, err := os.Readlink("/proc/self/ns/user")
+	return err == nil && name != "user:[4026531837]"
 }
 
 // Persistent reports whether a GPU is in persistence mode, without which the driver may

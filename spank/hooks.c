@@ -79,11 +79,7 @@ int slurm_spank_exit(spank_t sp, int ac, char **av)
 
 int slurm_spank_job_prolog(spank_t sp, int ac, char **av)
 {
-	bool work = has_request(HOOK);
-
-	for (int i = 0; i < ac; i++)
-		work |= !strncasecmp(av[i], "partition_default=", 18) && getenv("SLURM_JOB_GPUS");
-	if (work)
+	if (has_request(HOOK) || (getenv("SLURM_JOB_GPUS") && names_partition_with_default(HOOK)))
 		worker_refuses(HOOK, "prolog");
 	return 0;
 }

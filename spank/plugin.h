@@ -16,6 +16,8 @@
 #include <slurm/spank.h>
 
 #define PREFIX "gpu_cmode: "
+#define INTERACTIVE_STEP 0xfffffffau
+#define BATCH_STEP 0xfffffffbu
 #define EXTERN_STEP 0xfffffffcu
 #define WORKER_FD 3
 #define MAX_VALUE 1024 /* bytes of a variable that reach the worker */
@@ -49,6 +51,7 @@ void register_option(struct hook h);
 void keep_lua_option(struct hook h);
 void pass_request_on(struct hook h);
 bool has_request(struct hook h);
+bool names_partition_with_default(struct hook h);
 bool job_var(struct hook h, const char *name, char value[MAX_VALUE + 1]);
 const char *node_name(void);
 void describe(FILE *words, struct hook h);
@@ -71,8 +74,14 @@ bool step_claim(struct hook h);
 void step_task_exited(struct hook h);
 void step_release(struct hook h);
 
+/* task.c */
+bool wait_until_placed(int gate);
+void let_signals_act(void);
+void put_signals_back(void);
+
 /* state.c */
 bool has_note(struct hook h, const char *kind);
 bool any_step_ended(void);
+bool may_open_a_gpu(void);
 
 #endif

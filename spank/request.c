@@ -124,6 +124,31 @@ bool has_request(struct hook h)
 	return option_given || pass_vars(NULL, h, request_vars(h));
 }
 
+/* Finds "viz" in "partition_default=shared:login,viz". Slurm may have left a CR at the end. */
+static bool lists_name(const char *argument, const char *name)
+{
+	size_t length = strlen(name);
+
+	for (const char *mark = strchr(argument, ':'); mark; mark = strchr(mark + 1, ','))
+		if (!strncmp(mark + 1, name, length) && strchr(",\r", mark[1 + length]))
+			return true;
+	return false;
+}
+
+/* In a numbered step the variable can be a list, or whatever the user has exported. */
+bool names_partition_with_default(struct hook h)
+{
+	static const char key[] = "partition_default=";
+	char partitions[MAX_VALUE + 1], *rest = partitions, *name;
+
+	job_var(h, "SLURM_JOB_PARTITION", partitions);
+	while ((name = strsep(&rest, ",")))
+		for (int i = 0; i < h.ac; i++)
+			if (!strncasecmp(h.av[i], key, strlen(key)) && lists_name(h.av[i], name))
+				return true;
+	return false;
+}
+
 /* getenv() reads the environment that slurmd gave to this process, not the job's. */
 const char *node_name(void)
 {

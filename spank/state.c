@@ -1,7 +1,8 @@
-/* Looks into /run/gpu_cmode, only to see whether a worker has anything to do. */
+/* Looks into /run/gpu_cmode and /dev, only to see whether a worker has anything to do. */
 #include "plugin.h"
 
 #include <dirent.h>
+#include <glob.h>
 #include <sys/file.h>
 
 #define STATE_DIR "/run/gpu_cmode"
@@ -35,4 +36,17 @@ bool any_step_ended(void)
 	}
 	closedir(steps);
 	return ended;
+}
+
+bool may_open_a_gpu(void)
+{
+	glob_t files;
+	bool may = false;
+
+	if (glob("/dev/nvidia[0-9]*", 0, NULL, &files))
+		return false;
+	for (size_t i = 0; i < files.gl_pathc; i++)
+		may |= !access(files.gl_pathv[i], R_OK | W_OK);
+	globfree(&files);
+	return may;
 }

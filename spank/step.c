@@ -1,30 +1,72 @@
 /*
  * A step's life in slurmstepd and in its tasks. Under contain_spank some hooks run in a
  * child that shares our memory, but has copies of our descriptors. So slurmstepd keeps
- * just one, the channel, and two others wait unread inside it, where any hook can take
- * them out: first the worker's end of the channel, and later the step's lock.
+ * only those that it opens at the start. Two others wait unread inside the channel, where any
+ * hook can take them out: first the worker's end of the channel, and later the step's lock.
  */
 #include "plugin.h"
 
-#include <signal.h>
-#include <sys/prctl.h>
-
 #define RELEASE_TRIES 3
+#define ROOM_FOR_A_TASK 4096 /* bytes in the channel */
 
 static struct {
 	bool active, is_extern;
 	bool asked; /* else the worker only tidies up, and a task can run without it */
 	int channel;
+	int gate[2]; /* see wait_until_placed() */
 	pid_t worker;
 	uint32_t tasks, exited;
 	int last_exited;
 	struct reply release;
-} step = {.channel = -1, .last_exited = -1, .release.ms_left = 5000};
+} step = {.channel = -1, .gate = {-1, -1}, .last_exited = -1, .release.ms_left = 5000};
+
+static bool has_var(struct hook h, const char *name)
+{
+	char value[MAX_VALUE + 1];
+
+	return job_var(h, name, value);
+}
+
+/* The extern step has no list of GPUs, so step_task_placed() looks again. */
+static bool may_have_gpu(struct hook h, uint32_t id)
+{
+	if (id == BATCH_STEP || id == INTERACTIVE_STEP)
+		return has_var(h, "SLURM_JOB_GPUS");
+	return id == EXTERN_STEP || has_var(h, "SLURM_STEP_GPUS");
+}
+
+/* Slurm can skip a requeued job's prolog, which then leaves no note. The worker checks the partition. */
+static bool may_have_missed_default(struct hook h, uint32_t id)
+{
+	if (id != BATCH_STEP && !has_var(h, "SLURM_RESTART_COUNT"))
+		return false;
+	return may_have_gpu(h, id) && names_partition_with_default(h) && !has_note(h, "job");
+}
+
+static bool inherits_our_daemon(struct hook h)
+{
+	char pipes[MAX_VALUE + 1];
+
+	job_var(h, "CUDA_MPS_PIPE_DIRECTORY", pipes);
+	return strstr(pipes, "/dev/shm/gpu_cmode.") == pipes;
+}
+
+static void open_sockets(void)
+{
+	int ends[2], no_wait = 0, room = step.tasks * ROOM_FOR_A_TASK;
+
+	if (open_channel(step.gate) || open_channel(ends))
+		return;
+	step.channel = ends[0];
+	/* All the tasks that wait for room in one socket are woken for each line that leaves it. */
+	if (step.tasks > 64)
+		setsockopt(step.channel, SOL_SOCKET, SO_SNDBUFFORCE, &room, sizeof(room));
+	send_line(ends[1], "end", ends[1], &no_wait);
+	close(ends[1]);
+}
 
 void step_begin(struct hook h)
 {
-	char pipes[MAX_VALUE + 1];
-	int ends[2], no_wait = 0;
 	uint32_t id = 0;
 
 	if (step.active)
@@ -32,67 +74,94 @@ void step_begin(struct hook h)
 	spank_get_item(h.sp, S_JOB_STEPID, &id);
 	spank_get_item(h.sp, S_JOB_LOCAL_TASK_COUNT, &step.tasks);
 	step.is_extern = id == EXTERN_STEP;
-	if (!step.is_extern)
+	if (step.is_extern) {
+		step.asked = has_note(h, "job") || has_note(h, "default");
+	} else {
 		spank_unsetenv(h.sp, "SLURM_STEP_GPU_CMODE");
-	step.asked = (step.is_extern ? has_note(h, "job") : has_request(h)) || has_note(h, "default");
-	job_var(h, "CUDA_MPS_PIPE_DIRECTORY", pipes);
-	step.active = step.asked || strstr(pipes, "/dev/shm/gpu_cmode.") == pipes || any_step_ended();
-	if (!step.active || open_channel(ends))
-		return;
-	step.channel = ends[0];
-	send_line(ends[1], "end", ends[1], &no_wait);
-	close(ends[1]);
+		step.asked = has_request(h) || has_note(h, "default") || may_have_missed_default(h, id);
+	}
+	step.active = step.asked || inherits_our_daemon(h) || (may_have_gpu(h, id) && any_step_ended());
+	if (step.active)
+		open_sockets();
 }
 
-static bool claim(struct hook h, int task)
+static void start_step_worker(struct hook h)
 {
-	struct reply reply = {.ms_left = FIRST_WAIT_MS};
+	char line[MAX_LINE];
+	int end;
+
+	if (receive_line(step.channel, line, &end, 0) > 0) {
+		step.worker = start_worker(h, "step", end);
+		close(end);
+	}
+}
+
+/* The worker ends by itself when these processes have, since no hook may come to tell it. */
+static void name_process(int task, pid_t pid)
+{
+	char line[64];
+	int no_wait = 0;
+
+	snprintf(line, sizeof(line), "process %d %d", task, pid);
+	send_line(step.channel, line, -1, &no_wait);
+}
+
+static bool claim(struct hook h, int task, struct reply *reply)
+{
 	char line[32];
 
 	snprintf(line, sizeof(line), "task %d", task);
-	ask_worker(h, step.channel, line, &reply);
+	ask_worker(h, step.channel, line, reply);
 	if (step.asked)
-		report_no_verdict(&reply);
-	return reply.verdict == VERDICT_OK || !step.asked;
+		report_no_verdict(reply);
+	return reply->verdict == VERDICT_OK || !step.asked;
+}
+
+/* In the extern step, slurmstepd itself plays the one task, and the worker ends after its answer. */
+static void claim_for_job(struct hook h)
+{
+	struct reply reply = {.ms_left = FIRST_WAIT_MS};
+	bool ok;
+
+	step.active = step.asked || may_open_a_gpu();
+	if (!step.active)
+		return;
+	start_step_worker(h);
+	send_line(step.channel, "placed", -1, &reply.ms_left);
+	ok = claim(h, 0, &reply);
+	reap_worker(step.worker, &reply);
+	if (!ok)
+		step_release(h);
 }
 
 void step_task_placed(struct hook h)
 {
-	int task = 0, end, ms_left = FIRST_WAIT_MS;
-	char line[MAX_LINE];
+	int task = 0, ms_left = FIRST_WAIT_MS;
+	pid_t pid = 0;
 
-	if (!step.active || (step.is_extern && step.worker))
+	if (!step.active)
 		return;
+	if (step.is_extern) {
+		if (!step.worker)
+			claim_for_job(h);
+		return;
+	}
 	/* Not earlier: only now is slurmstepd kept away from other jobs' GPUs. */
-	if (!step.worker && receive_line(step.channel, line, &end, 0) > 0) {
-		step.worker = start_worker(h, "step", end);
-		close(end);
-	}
-	/* Slurm places the tasks in order. Until then, they can use GPUs that are not their own. */
+	if (!step.worker)
+		start_step_worker(h);
 	spank_get_item(h.sp, S_TASK_ID, &task);
-	if (step.is_extern || (uint32_t)task + 1 == step.tasks)
+	spank_get_item(h.sp, S_TASK_PID, &pid);
+	name_process(task, pid);
+	/* Slurm places the tasks in order. Until then, they can use GPUs that are not their own. */
+	if ((uint32_t)task + 1 == step.tasks) {
 		send_line(step.channel, "placed", -1, &ms_left);
-	if (step.is_extern && !claim(h, 0))
-		step_release(h);
-}
-
-/* Slurm blocks or catches these until the program starts, and forgets those that came: scancel's too. */
-static void let_signals_act(void)
-{
-	static const int signals[] = {SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGPIPE, SIGALRM, SIGTERM, SIGPROF};
-	sigset_t set;
-
-	sigemptyset(&set);
-	for (size_t i = 0; i < sizeof(signals) / sizeof(*signals); i++) {
-		signal(signals[i], SIG_DFL);
-		sigaddset(&set, signals[i]);
+		send_line(step.gate[1], "placed", -1, &ms_left);
 	}
-	sigprocmask(SIG_UNBLOCK, &set, NULL);
-	prctl(PR_SET_NAME, "gpu_cmode"); /* proctrack/linuxproc signals nothing that is named slurmstepd */
 }
 
 bool step_claim(struct hook h)
 {
+	struct reply reply = {.ms_left = FIRST_WAIT_MS};
 	int task = 0;
 	bool ok;
 
@@ -101,8 +170,12 @@ bool step_claim(struct hook h)
 	step.active = false; /* in this task's copy */
 	let_signals_act();
 	spank_get_item(h.sp, S_TASK_ID, &task);
-	ok = claim(h, task);
+	name_process(task, getpid());
+	if (step.channel >= 0 && !wait_until_placed(step.gate[0]))
+		return !step.asked; /* Slurm has said why */
+	ok = claim(h, task, &reply);
 	close(step.channel);
+	put_signals_back();
 	return ok;
 }
 
@@ -123,16 +196,25 @@ void step_task_exited(struct hook h)
 		send_line(step.channel, line, -1, &no_wait);
 }
 
-/* The lock comes with the line "deadline MS", for all tries to release it together. */
+/*
+ * The lock comes with the line "deadline MS", for all tries to release it together.
+ * Any other line is for the log, from a worker that has ended by itself.
+ */
 static bool holds_lock(struct hook h)
 {
 	char line[MAX_LINE];
 
-	if (step.worker <= 0 || receive_line(step.channel, line, NULL, MSG_PEEK) <= 0)
-		return false;
-	apply_reply(h, -1, line, &step.release);
-	step.release.deadline_is_final = true;
-	return true;
+	while (step.worker > 0 && receive_line(step.channel, line, NULL, MSG_PEEK) > 0) {
+		bool is_lock = strstr(line, "deadline ") == line;
+
+		apply_reply(h, -1, line, &step.release);
+		if (is_lock) {
+			step.release.deadline_is_final = true;
+			return true;
+		}
+		receive_line(step.channel, line, NULL, 0);
+	}
+	return false;
 }
 
 void step_release(struct hook h)
@@ -146,13 +228,14 @@ void step_release(struct hook h)
 	if (step.worker > 0)
 		ask_worker(h, step.channel, "release", reply);
 	reap_worker(step.worker, reply);
-	/* Slurm's SIGKILL for the step can hit any worker. Another then works from the records. */
+	/* The worker may have ended, and Slurm's SIGKILL for the step can hit any. Another then works from the records. */
 	if (holds_lock(h)) {
 		for (int i = 0; i < RELEASE_TRIES && reply->verdict == NO_VERDICT && reply->ms_left > 0; i++)
 			run_worker(h, "release", reply);
 		report_no_verdict(reply);
 	}
+	/* This drops the lock. */
 	while (receive_line(step.channel, line, NULL, 0) > 0)
-		; /* drops the lock */
+		apply_reply(h, -1, line, reply);
 	step.active = false;
 }

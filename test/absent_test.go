@@ -53,7 +53,7 @@ func TestPromiseSlurmstepdGetsNoThread(t *testing.T) {
 }
 
 func TestPromiseJobWithoutRequestStartsNoWorker(t *testing.T) {
-	r := rig.Own(t, cluster.Options{Conf: []string{"PrologFlags=contain"}})
+	r := rig.Own(t, cluster.Options{})
 	spyOn(r, r.Login, r.N1, r.N2)
 	neighbour := r.Hold("bob", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=shared hold a")
 	require.Equal(t, []string{"step"}, r.N1.WorkerVerbs())

@@ -17,13 +17,14 @@ func TestStatusShowsHoldersAndMarksWrongModes(t *testing.T) {
 	r.N1.SetModes("PSE")
 	assert.Equal(t, lines(
 		"GPU           UUID      MODE                            HELD BY",
-		"/dev/nvidia0  GPU-n1-0  prohibited                      job 1 step 0 (alice), job 1 step batch (alice)",
+		"/dev/nvidia0  GPU-n1-0  prohibited                      job 1 step 0 (alice), job 1 step batch (alice), job 1 step extern (alice)",
 		"/dev/nvidia1  GPU-n1-1  shared (! should be exclusive)  -",
 		"/dev/nvidia2  GPU-n1-2  none (MIG)                      -",
 	), r.Admin(r.N1, "gpu-cmode status"))
 	assert.JSONEq(t, `{"gpus": [
 		{"device": "/dev/nvidia0", "uuid": "GPU-n1-0", "mig": false, "mode": "prohibited", "expected": "prohibited", "ok": true, "error": "", "mps": null,
-		 "holders": [{"job": 1, "step": "0", "user": "alice", "mode": "prohibited"}, {"job": 1, "step": "batch", "user": "alice", "mode": "shared"}]},
+		 "holders": [{"job": 1, "step": "0", "user": "alice", "mode": "prohibited"}, {"job": 1, "step": "batch", "user": "alice", "mode": "shared"},
+		             {"job": 1, "step": "extern", "user": "alice", "mode": "shared"}]},
 		{"device": "/dev/nvidia1", "uuid": "GPU-n1-1", "mig": false, "mode": "shared", "expected": "exclusive", "ok": false, "error": "", "mps": null, "holders": []},
 		{"device": "/dev/nvidia2", "uuid": "GPU-n1-2", "mig": true, "mode": "", "expected": "", "ok": true, "error": "", "mps": null, "holders": []}
 	]}`, r.Admin(r.N1, "gpu-cmode status --json"))

@@ -15,7 +15,7 @@ func TestPromiseEachStepStartsNVMLOnce(t *testing.T) {
 	for script, starts := range map[string]int{
 		"srun -w n1 --gres gpu:4 true":                                                                 0,
 		"srun -w n1 -n32 --gres gpu:4 --gpu_cmode=shared true":                                         1,
-		"sbatch -w n1 --gres gpu:4 --gpu_cmode=shared --wrap 'for i in $(seq 10); do srun true; done'": 11,
+		"sbatch -w n1 --gres gpu:4 --gpu_cmode=shared --wrap 'for i in $(seq 10); do srun true; done'": 13, // two for the job-wide mode
 		"srun -w n1 -n4 --gpus-per-task=1 --gpu_cmode=shared true":                                     1,
 	} {
 		before := r.N1.Calls("nvmlInit")

@@ -41,12 +41,42 @@ func TestPromisePartitionDefaultHoldsInItsPartitionAlone(t *testing.T) {
 	r.Prints("salloc -w n1 --gres gpu:1 env SLURM_JOB_PARTITION=Viz srun $Q", exclusive)
 	r.AllEnded()
 	assert.Equal(t, calls, r.N1.Calls(""))
-	assert.Equal(t, []string{"prolog", "prolog"}, r.N1.WorkerVerbs())
+	assert.Empty(t, r.N1.WorkerVerbs())
 	r.Admin(r.Login, "scontrol update partition=Viz state=up")
 }
 
+func TestPromisePartitionDefaultHoldsForARequeuedJob(t *testing.T) {
+	r := rig.Own(t, cluster.Options{Conf: noContain.Conf, Plugin: "partition_default=shared:Viz"})
+	job := r.OK(`sbatch --parsable --requeue -o out -p Viz -N2 --gres gpu:1 --wrap '$Q; srun $Q; hold a$SLURM_RESTART_COUNT'`)
+	r.Reached("a")
+	spyOn(r, r.N2)
+	requeue(r, job, func() {})
+	r.Reached("a1")
+	require.NotContains(t, r.N2.WorkerVerbs(), "prolog", "Slurm still remembers the job's first run")
+	assert.Equal(t, lines(shared, shared, shared), r.Read("out"))
+	r.Continue("a1")
+}
+
+func TestPromiseWithoutAPrologNoVariablePicksAPartitionsDefault(t *testing.T) {
+	// A slurmd that started without the plugin runs no prolog for it.
+	r := rig.Own(t, cluster.Options{NoPlugin: true})
+	r.Plugstack("required gpu_cmode.so partition_default=shared:Viz,all2,al\r")
+	const requeued = "export SLURM_RESTART_COUNT=1; "
+	assert.Equal(t, lines(shared, shared, shared), r.Batch("sbatch -p Viz -N2 --gres gpu:1", requeued+"$Q; srun $Q"))
+
+	spyOn(r, r.N1)
+	assert.Equal(t, lines(exclusive, exclusive), r.Batch("SLURM_JOB_PARTITION=Viz sbatch -w n1 --gres gpu:1", requeued+"$Q; srun $Q"))
+	assert.Empty(t, r.N1.WorkerVerbs())
+	assert.Equal(t, exclusive, r.Batch("sbatch -w n1 --gres gpu:1", requeued+"SLURM_JOB_PARTITION=Viz srun $Q"))
+
+	r.Admin(r.N2, "rm $(realpath /usr/bin/squeue)")
+	out := r.Batch("sbatch -p Viz -N2 --gres gpu:1", requeued+"srun -N1 -w n2 $Q")
+	assert.Contains(t, out, "n2: the partition's default mode is not set: Slurm skipped the job's prolog, and squeue failed: ")
+	assert.Contains(t, out, exclusive)
+}
+
 func TestPartitionDefaultYieldsToEveryRequest(t *testing.T) {
-	r := rig.Own(t, cluster.Options{Conf: contain.Conf, Plugin: "partition_default=shared:Viz"})
+	r := rig.Own(t, cluster.Options{Plugin: "partition_default=shared:Viz"})
 	r.Prints("srun -p Viz --gres gpu:1 --gpu_cmode=prohibited $Q", prohibited)
 	assert.Equal(t, prohibited, r.Batch("sbatch -p Viz --gres gpu:1 --gpu_cmode=prohibited", "env -u SLURM_GPU_CMODE srun $Q"))
 

@@ -59,7 +59,7 @@ func TestPromiseErrorOnSecondGPUPutsTheFirstBack(t *testing.T) {
 	underBothKeywords(t, func(t *testing.T, r faultRig) {
 		r.N1.Faults("nvmlDeviceSetComputeMode 1 error 15")
 		r.allFail("n1: cannot set /dev/nvidia1 to shared: nvmlDeviceSetComputeMode: GPU is lost")
-		assert.Equal(t, 6, r.N1.Calls("nvmlDeviceSetComputeMode"), "each of two jobs sets, fails once and puts back")
+		assert.Equal(t, 9, r.N1.Calls("nvmlDeviceSetComputeMode"), "the step, the job-wide claim and the script: each sets, fails once and puts back")
 	})
 }
 

@@ -70,7 +70,7 @@ func TestPromiseRestoreNeedsNoRoomInRun(t *testing.T) {
 }
 
 func TestPromiseRestoreNeedsNoFolderInRun(t *testing.T) {
-	r := rig.Own(t, cluster.Options{})
+	r := rig.Own(t, noContain) // a job-wide claim has no worker that could remember it
 	for _, harm := range []string{"rm -r gpu_cmode", "rm gpu_cmode/gpu0", "echo '{' >gpu_cmode/gpu0", "chmod 777 gpu_cmode"} {
 		before := len(r.N1.Log())
 		job := r.OK("sbatch --parsable -w n1 --gres gpu:1 --gpu_cmode=shared --wrap 'srun --gpu_cmode=prohibited hold a; hold b'")
@@ -166,8 +166,20 @@ func TestPromiseNextJobStartsOnAMendedGPU(t *testing.T) {
 	})
 }
 
+func TestPromiseGPUThatAwaitsRepairDoesNotTouchAStepWithoutOne(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	failRestore(t, r, "error 999")
+	spyOn(r, r.N1)
+	r.OK("SLURM_JOB_GPUS=0 srun -w n1 true")
+	assert.Empty(t, r.Batch("SLURM_STEP_GPUS=0 sbatch -w n1", "env -u SLURM_STEP_GPUS srun true"))
+	r.AllEnded()
+	assert.Equal(t, []string{"epilog", "epilog"}, r.N1.WorkerVerbs())
+	r.N1.Faults()
+	r.Admin(r.N1, "gpu-cmode reset")
+}
+
 func TestAllocationStartsOnAMendedGPU(t *testing.T) {
-	r := rig.Own(t, contain)
+	r := rig.Own(t, cluster.Options{})
 	failRestore(t, r, "error 999")
 	r.N1.Faults()
 	job := r.Hold("bob", "b", "salloc -w n1 --gres gpu:1 hold b")
@@ -217,7 +229,7 @@ func TestEpilogBesideAnOrdinaryReleaseRaisesNoAlarm(t *testing.T) {
 
 func TestPromiseNoTimeoutOutlastsSlurmsLimits(t *testing.T) {
 	limit := fmt.Sprint(4 * cluster.Slowness())
-	r := rig.Own(t, cluster.Options{Conf: append([]string{"UnkillableStepTimeout=" + limit, "PrologEpilogTimeout=" + limit}, contain.Conf...)})
+	r := rig.Own(t, cluster.Options{Conf: []string{"UnkillableStepTimeout=" + limit, "PrologEpilogTimeout=" + limit}})
 	r.Plugstack("required gpu_cmode.so timeout=900")
 	job := holdScript(t, r, "")
 	r.N1.Faults("nvmlDeviceSetComputeMode 0 hang 0")

@@ -10,15 +10,13 @@ import (
 	"gpu_cmode/test/internal/rig"
 )
 
-var contain = cluster.Options{Conf: []string{"PrologFlags=contain", "ProctrackType=proctrack/cgroup"}}
-
 // modesBecome waits, since a job does not wait for the extern steps of its other nodes.
 func modesBecome(r *rig.Rig, n1, n2 string) {
 	r.Until("the modes are "+n1+" "+n2, func() bool { return r.N1.Modes() == n1 && r.N2.Modes() == n2 })
 }
 
 func TestPromiseJobWideModeHoldsOnEveryNode(t *testing.T) {
-	forEachFencing(t, contain, func(t *testing.T, r *rig.Rig) {
+	forEachFencing(t, cluster.Options{}, func(t *testing.T, r *rig.Rig) {
 		other := r.Hold("bob", "other", "srun -w n2 --gres gpu:1 hold other")
 		for name, submit := range map[string]string{
 			"a": "sbatch -N2 --gres gpu:2 --gpu_cmode=shared --wrap 'hold a'",
@@ -39,7 +37,7 @@ func TestPromiseJobWideModeHoldsOnEveryNode(t *testing.T) {
 }
 
 func TestWithoutContainOnlyStepsGetTheMode(t *testing.T) {
-	r := rig.Usual(t)
+	r := rig.Own(t, noContain)
 	r.OK("sbatch -N2 --gres gpu:1 --gpu_cmode=shared --wrap 'srun true; hold a'")
 	r.Reached("a")
 	assert.Equal(t, "SEEE EEEE", r.N1.Modes()+" "+r.N2.Modes())
@@ -47,7 +45,7 @@ func TestWithoutContainOnlyStepsGetTheMode(t *testing.T) {
 }
 
 func TestPromiseJobWideFailureNeitherDrainsNorRequeues(t *testing.T) {
-	r := rig.Own(t, contain)
+	r := rig.Own(t, cluster.Options{})
 	r.Plugstack("required gpu_cmode.so timeout=" + timeout)
 	for _, fault := range []string{"nvmlInit_v2 -1 error 9", "nvmlDeviceSetComputeMode 1 hang 0"} {
 		r.N2.Faults(fault)
@@ -63,7 +61,7 @@ func TestPromiseJobWideFailureNeitherDrainsNorRequeues(t *testing.T) {
 }
 
 func TestJobWideClaimThatFailsIsUndone(t *testing.T) {
-	r := rig.Own(t, contain)
+	r := rig.Own(t, cluster.Options{})
 	r.Plugstack("required gpu_cmode.so timeout=" + timeout)
 	for name, fault := range map[string]string{"a": "error 15", "b": "hang 0"} {
 		r.N1.Faults("nvmlDeviceSetComputeMode 1 " + fault)
@@ -74,15 +72,27 @@ func TestJobWideClaimThatFailsIsUndone(t *testing.T) {
 	assert.Equal(t, 2, strings.Count(r.N1.Log(), "gets no job-wide mode: cannot set /dev/nvidia1"))
 }
 
-func TestJobWideModeIsRestoredAfterACancelOrAKilledExternStep(t *testing.T) {
-	r := rig.Own(t, contain)
-	for name, harm := range map[string]string{"cancel": "true", "kill": `kill -9 $(pgrep -f '^slurmstepd: .*\.extern')`} {
-		job := r.OK("sbatch --parsable --no-requeue -N2 --gres gpu:1 --gpu_cmode=prohibited --wrap 'hold " + name + "'")
-		r.Reached(name)
-		modesBecome(r, "PEEE", "PEEE")
-		r.Admin(r.N2, harm)
-		r.OK("scancel " + job)
-		r.AllEnded()
-		assert.Equal(t, "EEEE EEEE", r.N1.Modes()+" "+r.N2.Modes(), name)
-	}
+func TestPromiseJobWideClaimKeepsNoWorker(t *testing.T) {
+	forEach(t, "cgroup contain_spank", func(t *testing.T, r *rig.Rig) {
+		r.Plugstack("required gpu_cmode.so partition_default=prohibited:Viz")
+		r.Ended(r.OK("sbatch --parsable --gres gpu:1 --gpu_cmode=shared --wrap true"))
+		const killExtern = `kill -9 $(pgrep -f '^slurmstepd: .*\.extern')`
+		for name, c := range map[string]struct{ asks, harm string }{
+			"request":     {"--gpu_cmode=prohibited", "true"},
+			"default":     {"-p Viz", "true"},
+			"killed":      {"--gpu_cmode=prohibited", killExtern},
+			"killedInViz": {"-p Viz", killExtern},
+		} {
+			job := r.OK("sbatch --parsable --no-requeue -N2 --gres gpu:1 " + c.asks + " --wrap 'hold " + name + "'")
+			r.Reached(name)
+			modesBecome(r, "PEEE", "PEEE")
+			r.Until("the extern step's worker has gone", func() bool { return r.N2.Workers() == nil })
+			r.Ended(r.OK("srun -w n2 --gres gpu:1 --gpu_cmode=shared printenv SLURM_JOB_ID"))
+			r.Admin(r.N2, c.harm)
+			assert.Equal(t, "PEEE", r.N2.Modes(), name)
+			r.OK("scancel " + job)
+			r.AllEnded()
+			assert.Equal(t, "EEEE EEEE", r.N1.Modes()+" "+r.N2.Modes(), name)
+		}
+	})
 }

@@ -59,7 +59,7 @@ func TestPromiseStepCannotOverruleARunningStep(t *testing.T) {
 }
 
 func TestStepsChangeExactlyTheirOwnGPUs(t *testing.T) {
-	r := rig.Usual(t)
+	r := rig.Own(t, noContain)
 	for name, c := range map[string]struct{ script, n1, n2 string }{
 		"per-task": {"srun -w n1 -n2 --gpus-per-task=1 --gpu_cmode=shared", "SSEE", "EEEE"},
 		"unbound":  {"srun -w n1 -n3 --gpus-per-task=1 --gpu-bind=none --gpu_cmode=prohibited", "PPPE", "EEEE"},

@@ -94,7 +94,7 @@ func TestMPSGivesEachSetOfGPUsEachNodeAndEachJobADaemon(t *testing.T) {
 }
 
 func TestPromiseInnerStepsReachTheirOwnGPUThroughTheScriptsDaemon(t *testing.T) {
-	forEachFencing(t, cluster.Options{Conf: contain.Conf, Plugin: allowMPS}, func(t *testing.T, r *rig.Rig) {
+	forEachFencing(t, cluster.Options{Plugin: allowMPS}, func(t *testing.T, r *rig.Rig) {
 		r.Write("together", together)
 		other := r.Hold("bob", "a", "srun -w n1 --gres gpu:1 hold a")
 		out := r.Batch("sbatch -w n1 -n4 --gres gpu:2 --gpu_cmode=mps", `
@@ -109,7 +109,7 @@ func TestPromiseInnerStepsReachTheirOwnGPUThroughTheScriptsDaemon(t *testing.T) 
 }
 
 func TestJobWideMPSIsExclusiveWithoutADaemon(t *testing.T) {
-	r := rig.Own(t, cluster.Options{Conf: contain.Conf, Plugin: allowMPS + " default=previous"})
+	r := rig.Own(t, cluster.Options{Plugin: allowMPS + " default=previous"})
 	r.N2.SetModes("SEEE")
 	job := r.OK("sbatch --parsable -o out -N2 --gres gpu:1 --gpu_cmode=mps --wrap 'hold a; srun cuda-app'")
 	r.Reached("a")

@@ -25,10 +25,8 @@ func TestPromiseGPUIsBackWhenSrunReturns(t *testing.T) {
 
 func forEachProctrack(t *testing.T, test func(t *testing.T, r *rig.Rig)) {
 	t.Parallel()
-	t.Run("linuxproc", func(t *testing.T) { test(t, rig.Usual(t)) })
-	t.Run("cgroup", func(t *testing.T) {
-		test(t, rig.Own(t, cluster.Options{Conf: []string{"ProctrackType=proctrack/cgroup"}}))
-	})
+	t.Run("linuxproc", func(t *testing.T) { test(t, rig.Own(t, linuxproc)) })
+	t.Run("cgroup", func(t *testing.T) { test(t, rig.Usual(t)) })
 }
 
 // holdScript starts a batch job that holds GPU 0 shared, with an inner step that holds it prohibited.
@@ -72,16 +70,22 @@ func TestTimeLimitRestoresSiteDefault(t *testing.T) {
 	})
 }
 
+// requeue ends a job's run, calls between, and lets the job run again.
+func requeue(r *rig.Rig, job string, between func()) {
+	r.OK("scontrol requeuehold " + job)
+	r.Until("the job is pending", func() bool { return r.Run("squeue -ho %t").Out == "PD" })
+	between()
+	time.Sleep(2 * time.Second) // Slurm rejects a credential from the second of its revocation
+	r.Admin(r.Login, "scontrol update job="+job+" StartTime=now && scontrol release "+job)
+}
+
 func TestRequeuedJobIsRestoredAndAsksAgain(t *testing.T) {
 	forEachProctrack(t, func(t *testing.T, r *rig.Rig) {
 		job := holdScript(t, r, "--requeue")
-		r.OK("scontrol requeuehold " + job)
-		r.Until("the job is pending", func() bool { return r.Run("squeue -ho %t").Out == "PD" })
-		assert.Equal(t, "EEEE", r.N1.Modes())
-
-		require.NoError(t, os.Remove(r.Home("a.up")))
-		time.Sleep(2 * time.Second) // Slurm rejects a credential from the second of its revocation
-		r.Admin(r.Login, "scontrol update job="+job+" StartTime=now && scontrol release "+job)
+		requeue(r, job, func() {
+			assert.Equal(t, "EEEE", r.N1.Modes())
+			require.NoError(t, os.Remove(r.Home("a.up")))
+		})
 		r.Reached("a")
 		assert.Equal(t, "PEEE", r.N1.Modes())
 		r.Continue("a")

@@ -84,7 +84,7 @@ func TestLuaPluginsVariablesAreTheLastResort(t *testing.T) {
 }
 
 func TestJobFromASubmitHostWithTheLuaPluginKeepsItsMode(t *testing.T) {
-	r := rig.Own(t, cluster.Options{Conf: []string{"PrologFlags=contain"}})
+	r := rig.Own(t, cluster.Options{})
 	r.Admin(r.Login, "cp /kit/lua.so /usr/lib/*/slurm-wlm/gpu_cmode.so")
 	r.Prints("srun --gres gpu:1 --gpu_cmode=shared $Q", shared)
 	assert.Equal(t, lines(shared, prohibited), r.Batch("sbatch --gres gpu:1 --gpu_cmode=shared", "$Q; srun --gpu_cmode=prohibited $Q"))
@@ -124,14 +124,15 @@ func TestEachChangeAndEachRequestIsOneLineInSlurmdsLog(t *testing.T) {
 	before := len(r.N1.Log())
 	job := r.Batch("sbatch -w n1 -n4 --gres gpu:1 --gpu_cmode=shared", "echo $SLURM_JOB_ID; srun true; srun --gpu_cmode=prohibited true; srun --gres none true")
 	assert.Equal(t, strings.ReplaceAll(lines(
-		"job N step batch (alice): GPU-n1-0 (/dev/nvidia0): exclusive -> shared",
+		"job N step extern (alice): GPU-n1-0 (/dev/nvidia0): exclusive -> shared",
+		"job N step extern (alice): request=shared result=shared gpus=/dev/nvidia0",
 		"job N step batch (alice): request=shared result=shared gpus=/dev/nvidia0",
 		"job N step 0 (alice): request=shared result=shared gpus=/dev/nvidia0",
 		"job N step 1 (alice): GPU-n1-0 (/dev/nvidia0): shared -> prohibited",
 		"job N step 1 (alice): request=prohibited result=prohibited gpus=/dev/nvidia0",
 		"end of job N step 1 (alice): GPU-n1-0 (/dev/nvidia0): prohibited -> shared",
 		"job N step 2 (alice): request=shared result=none gpus=none",
-		"end of job N step batch (alice): GPU-n1-0 (/dev/nvidia0): shared -> exclusive",
+		"end of job N step extern (alice): GPU-n1-0 (/dev/nvidia0): shared -> exclusive",
 	), "job N", "job "+job), lines(rig.Messages(r.N1.Log()[before:])...))
 
 	r.N1.Faults("nvmlInit_v2 -1 error 9")

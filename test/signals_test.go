@@ -23,7 +23,8 @@ func startOnAHungDriver(r *rig.Rig, submit string) (*cluster.Process, string) {
 }
 
 func TestPromiseSignalEndsATaskThatWaitsForTheDriver(t *testing.T) {
-	forEachProctrack(t, func(t *testing.T, r *rig.Rig) {
+	// With contain, a script is not launched while the job-wide claim waits.
+	forEach(t, "linuxproc no_contain", func(t *testing.T, r *rig.Rig) {
 		r.Write("program", "#!/bin/sh\ntouch ran")
 		for cancel, submit := range map[string]string{
 			"scancel ": "sbatch", "scancel -b -s USR1 ": "sbatch", "scancel -s INT ": "srun -n2", "scancel -s HUP ": "srun",

@@ -106,12 +106,12 @@ func TestStepWithNothingToRestoreKeepsNoWorker(t *testing.T) {
 
 func TestTaskThatDiesBeforeItAsksHoldsUpNoOther(t *testing.T) {
 	r := rig.Usual(t)
-	r.Plugstack("required /kit/picky.so\nrequired gpu_cmode.so")
+	r.Plugstack("required /kit/picky.so task_init_privileged:1:die\nrequired gpu_cmode.so")
 	assert.Equal(t, lines(shared, shared), r.Try("srun -w n1 -n3 --gres gpu:1 --gpu_cmode=shared $Q").Out)
 }
 
 func TestPromiseJobOfTheFirstReleaseRunsThroughAnUpgrade(t *testing.T) {
-	r := rig.Own(t, contain)
+	r := rig.Own(t, cluster.Options{})
 	install := func(file string) {
 		for _, host := range append(r.Nodes(), r.Login) {
 			r.Admin(host, "cd /usr/lib/*/slurm-wlm && cp /kit/"+file+" new && mv new gpu_cmode.so")

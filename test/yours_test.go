@@ -125,7 +125,7 @@ func sharing(kind string) cluster.Options {
 	return cluster.Options{
 		Gres:     "gpu:4," + kind + ":400",
 		GresConf: "Name=gpu File=/dev/nvidia[0-3]\nName=" + kind + " Count=400",
-		Conf:     []string{"GresTypes=gpu," + kind, "PrologFlags=contain"},
+		Conf:     []string{"GresTypes=gpu," + kind},
 	}
 }
 

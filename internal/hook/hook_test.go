@@ -86,7 +86,6 @@ func TestCAndGoNameTheSameVariables(t *testing.T) {
 	assert.Equal(t, append([]string{requestVar}, fallbacks...), names)
 }
 
-// Slurm has the option from 25.05, which no test cluster runs.
 func TestMPSIsRefusedWhereSrunWouldWaitForTheDaemon(t *testing.T) {
 	root := host(t)
 	srun := fmt.Sprint(root, "/proc/", os.Getppid())
@@ -120,4 +119,9 @@ func FuzzProtocol(f *testing.F) {
 		}
 		require.Equal(t, cmode.Exclusive, driver.Peek(0), "no step is live")
 	})
+}
+
+func TestPartitionIsTheJobsOwnAmongItsArrays(t *testing.T) {
+	assert.Equal(t, "viz", partitionOf("7", "71 all\n7 viz\n8 all\n"))
+	assert.Empty(t, partitionOf("7", "71 viz\n"))
 }

@@ -18,10 +18,11 @@ import (
 
 // plan is what a step's worker knows before it hears from the tasks.
 type plan struct {
-	grant   cmode.Grant
-	hasGPU  bool
-	want    cmode.Request
-	refusal error
+	grant     cmode.Grant
+	hasGPU    bool
+	want      cmode.Request
+	refusal   error
+	noDefault error // why the partition's default is not known
 }
 
 func (s *stepWorker) makePlan() {
@@ -44,6 +45,8 @@ func (s *stepWorker) makePlan() {
 		if s.want.Weak && s.mayShareGPUs() {
 			s.want = cmode.Request{}
 		}
+	} else if s.hasGPU && s.want.Mode == "" && s.refusal == nil {
+		s.want, s.noDefault = s.missedDefault(s.channel)
 	}
 }
 
@@ -77,6 +80,9 @@ func (s *stepWorker) launch(waiting []socket) {
 		if !s.hasGPU {
 			t.Warning = s.whyNoList()
 		}
+		if s.noDefault != nil {
+			t.Warning = s.noDefault.Error()
+		}
 		if warned[t.Warning] {
 			t.Warning = ""
 		}
@@ -84,7 +90,7 @@ func (s *stepWorker) launch(waiting []socket) {
 		s.answer(s.replyTo(waiting[i]), t)
 		waiting[i].close()
 	}
-	if driver, ok := s.driver.(interface{ Stop() }); ok && seesOthers {
+	if driver, ok := s.driver.(interface{ Stop() }); ok && seesOthers && !s.isExtern() {
 		driver.Stop()
 	}
 }

@@ -2,8 +2,6 @@ package hook
 
 import (
 	"fmt"
-	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -11,11 +9,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// placement is how long a task waits for Slurm to place the others. It is a backstop: a
-// slurmstepd that cannot place them ends the step.
-const placement = 5 * time.Minute
+const (
+	// placement is how long a task waits for the others to ask. Another plugin may hold them up.
+	placement = 5 * time.Minute
+	// lingering is how long the worker waits for the release once the tasks have gone.
+	lingering = 2 * time.Second
+)
 
-// stepWorker lives as long as its step has something to put back.
+// stepWorker lives while its step has tasks and something to put back. It never needs a hook in
+// order to end: from 25.05 Slurm waits for it before the exit hook, and then drains the node.
 type stepWorker struct {
 	*worker
 	channel socket
@@ -32,6 +34,7 @@ type stepWorker struct {
 type message struct {
 	kind string // empty once slurmstepd is dead
 	task int
+	pid  int
 	from socket
 }
 
@@ -40,9 +43,9 @@ func listen(channel socket) <-chan message {
 	go func() {
 		defer close(messages)
 		for line, from := channel.receive(); line != ""; line, from = channel.receive() {
-			kind, number, _ := strings.Cut(line, " ")
-			task, _ := strconv.Atoi(number)
-			messages <- message{kind, task, from}
+			m := message{from: from}
+			_, _ = fmt.Sscan(line, &m.kind, &m.task, &m.pid) // most lines have fewer words
+			messages <- m
 		}
 	}()
 	return messages
@@ -56,24 +59,40 @@ func (w *worker) serveStep(channel socket) {
 		s.tasks = 1 // slurmstepd itself asks
 	}
 	var waiting []socket
-	messages, launched := listen(channel), make(chan struct{}, 1)
-	heard, placed, begun := map[int]bool{}, false, false
+	tasks, processes := newRoll(int(s.tasks)), newProcessWatch()
+	messages, launched, begun := listen(channel), make(chan struct{}, 1), false
 	for {
+		var deserted <-chan time.Time
+		if tasks.deserted() {
+			deserted = time.After(lingering)
+		}
 		select {
 		case <-launched:
-			if !s.locked.Load() {
-				s.toSyslog()
+			if !s.locked.Load() || s.isExtern() {
+				s.toChannel()
 				return
 			}
+		case <-deserted:
+			// This restores nothing: under --wait-for-children the step goes on. Its lock
+			// stays with slurmstepd, whose last hook starts another worker.
+			s.noteUse("cancelled", nil)
+			s.toChannel()
+			return
+		case task := <-processes.ended:
+			tasks.processEnded(task)
 		case m := <-messages:
 			switch m.kind {
+			case "process":
+				if tasks.name(m.task) {
+					processes.add(m.task, m.pid)
+				}
 			case "task":
 				s.replyTo(m.from).deadline(placement)
-				waiting, heard[m.task] = append(waiting, m.from), true
+				waiting, tasks.heard[m.task] = append(waiting, m.from), true
 			case "exited":
-				heard[m.task] = true
+				tasks.heard[m.task] = true
 			case "placed":
-				placed = true
+				tasks.placed = true
 			case "release":
 				s.release(s.replyTo(m.from))
 				return
@@ -82,7 +101,7 @@ func (w *worker) serveStep(channel socket) {
 				return
 			}
 		}
-		if !begun && placed && len(heard) >= int(s.tasks) {
+		if !begun && tasks.complete() {
 			begun = true
 			s.busy.Store(true)
 			go func(tasks []socket) {
@@ -103,11 +122,13 @@ func (s *stepWorker) release(hook *reply) {
 	if s.busy.Load() {
 		return
 	}
-	_, deadline, _ := s.gpus.Deadlines()
-	hook.deadline(deadline)
-	failures := s.gpus.Release(s.step)
-	s.toHook(hook)
-	hook.report(failures...)
+	if s.locked.Load() {
+		_, deadline, _ := s.gpus.Deadlines()
+		hook.deadline(deadline)
+		failures := s.gpus.Release(s.step)
+		s.toHook(hook)
+		hook.report(failures...)
+	}
 	hook.verdict(true)
 }
 
@@ -137,6 +158,9 @@ func (s *stepWorker) flush(send func(text string) bool) {
 func (s *stepWorker) toHook(hook *reply) {
 	s.flush(func(text string) bool { return hook.line("log", text) })
 }
+
+// toChannel leaves the lines for the step's last hook.
+func (s *stepWorker) toChannel() { s.toHook(s.replyTo(s.channel)) }
 
 // toSyslog is for the lines that no hook is left to take.
 func (s *stepWorker) toSyslog() {

@@ -47,9 +47,7 @@ type run struct {
 }
 
 func soak(count int, seed uint64) error {
-	c, err := cluster.Start(cluster.Options{
-		Conf: []string{"PrologFlags=contain", "ProctrackType=proctrack/cgroup"}, Plugin: "allow=shared,exclusive,prohibited,mps",
-	})
+	c, err := cluster.Start(cluster.Options{Plugin: "allow=shared,exclusive,prohibited,mps"})
 	if err != nil {
 		return err
 	}

@@ -17,6 +17,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <nvml.h>
@@ -239,6 +240,14 @@ nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t *mo
 }
 
 #ifndef INCOMPLETE /* a library that lacks a symbol we need, and one we can do without */
+/* The driver asks for CAP_SYS_ADMIN in the first user namespace, whose number is fixed. */
+static bool is_the_machines_root(void)
+{
+	struct stat users;
+
+	return geteuid() == 0 && !stat("/proc/self/ns/user", &users) && users.st_ino == 0xeffffffd;
+}
+
 nvmlReturn_t nvmlDeviceSetComputeMode(nvmlDevice_t device, nvmlComputeMode_t mode)
 {
 	char digit = '0' + mode;
@@ -246,7 +255,7 @@ nvmlReturn_t nvmlDeviceSetComputeMode(nvmlDevice_t device, nvmlComputeMode_t mod
 	bool ok;
 
 	ENTER(gpu_of(device)->minor);
-	if (geteuid() != 0)
+	if (!is_the_machines_root())
 		return NVML_ERROR_NO_PERMISSION;
 	if (gpu_of(device)->mig || mode == NVML_COMPUTEMODE_EXCLUSIVE_THREAD)
 		return NVML_ERROR_NOT_SUPPORTED;

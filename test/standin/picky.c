@@ -1,19 +1,50 @@
-/* Another site's plugin, which ends task 1 before ours has seen it. */
+/*
+ * Another site's plugin. Each of its arguments is HOOK:TASK:ACT. In that hook, for that task or
+ * for "all", it does one of "fail", "die", or a number of seconds to sleep. It spares the batch
+ * and the extern step, where Slurm would drain the node for a failure.
+ */
 #include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include <slurm/spank.h>
 
 SPANK_PLUGIN(picky, 1)
 
-int slurm_spank_task_init_privileged(spank_t sp, int ac, char **av)
+#define FIRST_UNNUMBERED_STEP 0xfffffff0u
+
+static int act(const char *hook, spank_t sp, int ac, char **av)
 {
+	char where[32], whom[16], what[16];
+	uint32_t step = 0;
 	int task = 0;
 
-	(void)ac;
-	(void)av;
+	spank_get_item(sp, S_JOB_STEPID, &step);
 	spank_get_item(sp, S_TASK_ID, &task);
-	if (task == 1)
-		_exit(1);
+	for (int i = 0; i < ac && step < FIRST_UNNUMBERED_STEP; i++) {
+		if (sscanf(av[i], "%31[^:]:%15[^:]:%15s", where, whom, what) != 3 || strcmp(where, hook))
+			continue;
+		if (strcmp(whom, "all") && atoi(whom) != task)
+			continue;
+		if (!strcmp(what, "fail"))
+			return -1;
+		if (!strcmp(what, "die"))
+			_exit(1);
+		for (unsigned left = atoi(what); left > 0;)
+			left = sleep(left);
+	}
 	return 0;
 }
+
+#define HOOK(name) \
+	int slurm_spank_##name(spank_t sp, int ac, char **av) \
+	{ \
+		return act(#name, sp, ac, av); \
+	}
+
+HOOK(user_init)
+HOOK(task_init_privileged)
+HOOK(task_post_fork)
+HOOK(task_exit)

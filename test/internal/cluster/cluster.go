@@ -108,6 +108,9 @@ func (c *Cluster) writeFiles() {
 	c.Etc("cgroup.conf", c.Options.cgroupConf())
 	c.Etc("gres.conf", c.Options.GresConf+"\n")
 	c.Etc("job_container.conf", "AutoBasePath=true\nBasePath=/var/spool/containers\n")
+	if flags := c.Options.Namespaces; flags != "" {
+		c.Etc("namespace.yaml", "defaults:\n  auto_base_path: true\n  base_path: /var/spool/containers\n  clone_ns_flags: ["+flags+"]\n")
+	}
 	if !c.Options.NoPlugin {
 		c.Plugstack(strings.TrimSpace("required gpu_cmode.so " + c.Options.Plugin))
 	}
@@ -136,7 +139,12 @@ func (c *Cluster) Etc(name, text string) { writeFile(c.dir+"/etc/"+name, text, 0
 func (c *Cluster) Command(name, script string) { writeFile(c.dir+"/bin/"+name, script, 0o755) }
 
 // Plugstack replaces plugstack.conf. Each command and step reads it anew.
-func (c *Cluster) Plugstack(line string) { c.Etc("plugstack.conf", line+"\n") }
+func (c *Cluster) Plugstack(lines string) {
+	if c.Options.Lookout {
+		lines = fmt.Sprintf("required /kit/lookout.so %d\n%s", 5*Slowness(), lines)
+	}
+	c.Etc("plugstack.conf", lines+"\n")
+}
 
 // Home returns the name by which this process reaches a file in the users' folder.
 func (c *Cluster) Home(name string) string { return c.dir + "/home/" + name }

@@ -8,17 +8,20 @@ import (
 	"strings"
 )
 
-// Options say how a cluster differs from the usual one: two nodes with four fenced GPUs each.
+// Options say how a cluster differs from the usual one: two nodes with four fenced GPUs each,
+// under proctrack/cgroup and PrologFlags=contain.
 type Options struct {
 	Devices    []int    // each node's device numbers, in NVML's order
 	MIG        []int    // those of them that have MIG on
 	Gres       string   // each node's Gres= in slurm.conf
 	GresConf   string   // the whole of gres.conf
-	Conf       []string // lines that replace or add to those of slurm.conf
+	Conf       []string // lines that replace or add to those of slurm.conf; "Key=" drops one
 	Unfenced   bool     // ConstrainDevices=no
 	Configless bool     // the nodes fetch their configuration
 	Plugin     string   // its arguments in plugstack.conf
 	NoPlugin   bool
+	Lookout    bool              // plugstack.conf starts with test/standin/lookout.c
+	Namespaces string            // the clone_ns_flags of namespace/linux, as in "CLONE_NEWNS, CLONE_NEWPID"
 	Memory     bool              // ConstrainRAMSpace=yes
 	Dynamic    bool              // n2 is not in slurm.conf
 	Commands   map[string]string // scripts on every host's PATH, from the start
@@ -65,7 +68,8 @@ SlurmctldParameters=enable_configless
 ScronParameters=enable
 MailProg=/bin/true
 MpiDefault=none
-ProctrackType=proctrack/linuxproc
+ProctrackType=proctrack/cgroup
+PrologFlags=contain
 TaskPlugin=task/cgroup
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
@@ -84,11 +88,19 @@ func (o Options) slurmConf() string {
 			lines = append(lines, line)
 		}
 	}
+	for _, line := range o.Conf {
+		if !strings.HasSuffix(line, "=") {
+			lines = append(lines, line)
+		}
+	}
+	if o.Namespaces != "" {
+		lines = append(lines, "NamespaceType=namespace/linux")
+	}
 	nodes := "NodeName=n[1-2] Port=[7001-7002] "
 	if o.Dynamic {
 		nodes = "MaxNodeCount=4\nTreeWidth=65533\nNodeName=n1 Port=7001 "
 	}
-	return strings.Join(append(append(lines, o.Conf...), nodes+o.hardware(),
+	return strings.Join(append(lines, nodes+o.hardware(),
 		"PartitionName=all Nodes=ALL Default=YES", "PartitionName=Viz Nodes=ALL\n"), "\n")
 }
 

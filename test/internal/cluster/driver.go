@@ -98,6 +98,12 @@ func (h *Host) WorkerVerbs() []string {
 	return strings.Fields(string(log))
 }
 
+// Stragglers returns the processes that the lookout has found in a step at its exit hook.
+func (h *Host) Stragglers() string {
+	log, _ := os.ReadFile(h.driverFile("stragglers"))
+	return string(log)
+}
+
 // ResetDriver makes the driver as it was at the start: healthy, and all GPUs exclusive.
 func (h *Host) ResetDriver() {
 	h.Faults()

@@ -39,7 +39,7 @@ func Usual(t *testing.T) *Rig {
 	}
 	poolLock.Unlock()
 	if c == nil {
-		c = start(t, cluster.Options{})
+		c = start(t, cluster.Options{Lookout: true})
 	}
 	return lend(t, c, true)
 }
@@ -51,10 +51,21 @@ func Own(t *testing.T, options cluster.Options) *Rig {
 	return lend(t, start(t, options), false)
 }
 
-func begin(t *testing.T) {
+// Alone is Own for a test that takes the whole machine. No other runs meanwhile.
+func Alone(t *testing.T, options cluster.Options) *Rig {
+	t.Helper()
+	needCluster(t)
+	return lend(t, start(t, options), false)
+}
+
+func needCluster(t *testing.T) {
 	if err := cluster.Available(); err != nil {
 		t.Skip(err)
 	}
+}
+
+func begin(t *testing.T) {
+	needCluster(t)
 	t.Parallel()
 }
 
@@ -102,6 +113,7 @@ func (r *Rig) checkNothingIsLeft() {
 	for _, node := range r.Nodes() {
 		assert.Equal(r.t, strings.Repeat("E", len(r.Options.Devices)), node.Modes(), "modes left on "+node.Name)
 		assert.Empty(r.t, node.Leftovers())
+		assert.Empty(r.t, node.Stragglers(), "from 25.05, Slurm would have waited for these and drained "+node.Name)
 	}
 }
 

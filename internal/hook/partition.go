@@ -1,0 +1,76 @@
+package hook
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"gpu_cmode/cmode"
+)
+
+const (
+	partitionVar = "SLURM_JOB_PARTITION"
+	// controllerPatience must stay well below FIRST_WAIT_MS in spank/plugin.h.
+	controllerPatience = 15 * time.Second
+)
+
+// missedDefault returns the partition's default for a step that has found no note of it.
+// Slurm can skip the prolog of a requeued job.
+func (w *worker) missedDefault(channel socket) (cmode.Request, error) {
+	partition := w.env[partitionVar]
+	hasDefault := func(name string) bool { return w.settings.Partitions[name] != "" }
+	if !slices.ContainsFunc(strings.Split(partition, ","), hasDefault) {
+		return cmode.Request{}, nil
+	}
+	// Slurm overwrites the variable only in the batch step.
+	if w.step.Name() != "batch" {
+		var err error
+		if partition, err = w.askPartition(channel); err != nil {
+			return cmode.Request{}, fmt.Errorf("the partition's default mode is not set: Slurm skipped the job's prolog, and squeue failed: %w", err)
+		}
+	}
+	return cmode.Request{Mode: w.settings.Partitions[partition], Weak: hasDefault(partition)}, nil
+}
+
+// askPartition runs the squeue that was installed with slurmstepd, which made the channel.
+func (w *worker) askPartition(channel socket) (string, error) {
+	peer, err := unix.GetsockoptUcred(int(channel), unix.SOL_SOCKET, unix.SO_PEERCRED)
+	if err != nil {
+		return "", err
+	}
+	slurmstepd, err := os.Readlink(fmt.Sprintf("/proc/%d/exe", peer.Pid))
+	if err != nil {
+		return "", err
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), controllerPatience)
+	defer cancel()
+	job := fmt.Sprint(w.step.Job)
+	squeue := exec.CommandContext(ctx, filepath.Join(slurmstepd, "../../bin/squeue"), "--noheader", "--local", "--jobs="+job, "--format=%A %P")
+	if conf := w.env["SLURM_CONF"]; conf != "" {
+		squeue.Env = []string{"SLURM_CONF=" + conf}
+	}
+	squeue.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	output, err := squeue.Output()
+	if err != nil {
+		return "", err
+	}
+	return partitionOf(job, string(output)), nil
+}
+
+// partitionOf reads squeue's answer, which for an array's own id has a line for each element.
+func partitionOf(job, output string) string {
+	for line := range strings.Lines(output) {
+		if partition, ok := strings.CutPrefix(strings.TrimSpace(line), job+" "); ok {
+			return partition
+		}
+	}
+	return ""
+}

@@ -1,0 +1,43 @@
+package hook
+
+import (
+	"errors"
+
+	"golang.org/x/sys/unix"
+)
+
+// processWatch reports the end of each task's process. The worker is not their parent, so it
+// needs Linux 5.3. An older kernel reports nothing, but there Slurm does not wait for the worker.
+type processWatch struct {
+	epoll int
+	ended chan int // task numbers
+}
+
+func newProcessWatch() processWatch {
+	w := processWatch{ended: make(chan int)}
+	w.epoll, _ = unix.EpollCreate1(unix.EPOLL_CLOEXEC) // without it, add does nothing
+	go w.wait()
+	return w
+}
+
+func (w processWatch) add(task, pid int) {
+	fd, err := unix.PidfdOpen(pid, 0)
+	if errors.Is(err, unix.ESRCH) {
+		go func() { w.ended <- task }()
+	} else if err == nil {
+		_ = unix.EpollCtl(w.epoll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT, Fd: int32(task)})
+	}
+}
+
+func (w processWatch) wait() {
+	events := make([]unix.EpollEvent, 64)
+	for {
+		count, err := unix.EpollWait(w.epoll, events, -1)
+		if err != nil && !errors.Is(err, unix.EINTR) {
+			return
+		}
+		for i := range count {
+			w.ended <- int(events[i].Fd)
+		}
+	}
+}
