@@ -39,7 +39,7 @@ type bench struct {
 
 func run(rounds int) (err error) {
 	b := &bench{}
-	options := cluster.Options{Devices: cluster.Numbered(16)}
+	options := cluster.Options{Devices: cluster.Numbered(16), Conf: []string{"ProctrackType=proctrack/linuxproc", "PrologFlags="}}
 	if b.with, err = cluster.Start(options); err != nil {
 		return err
 	}
@@ -105,6 +105,8 @@ func (b *bench) targets(manner, prepare string) (report func()) {
 	slow := b.add("srun -n1 --gres gpu:4 sleep 0.1, no plugin", "", b.srun("-n1 --gres gpu:4")+" sleep 0.1")
 	bare1.runs, asked1.runs, idle.runs, slow.runs = 8, 8, 8, 4 // their differences are small beside their spread
 	bare32, asked32 := b.step("-n32 --gres gpu:4")
+	bare512, asked512 := b.step("-O -n512 --gres gpu:4")
+	bare512.runs, asked512.runs = 1, 1
 	program := b.srun("-n1 --gres gpu:1")
 	bareCold := b.add("a cold GPU, no plugin", "", program+" "+cluster.Q)
 	askedCold := b.add("a cold GPU, a request", plugin, program+request+" "+cluster.Q)
@@ -120,6 +122,7 @@ func (b *bench) targets(manner, prepare string) (report func()) {
 		target("a request / the floor, 1 task, "+manner, asked1.median()/(bare1.median()+driverStart), 1.20)
 		ratio("  no plugin, a task that sleeps as long / the floor", slow.median()/(bare1.median()+driverStart), "what any step of that length pays")
 		target("a request / the floor, 32 tasks, "+manner, asked32.median()/(bare32.median()+driverStart), 1.05)
+		target("a request / the floor, 512 tasks, "+manner, asked512.median()/(bare512.median()+driverStart), 1.10)
 		target("a request / the floor, a cold GPU, "+manner, askedCold.median()/(bareCold.median()+driverStart), 1.05)
 	}
 }
