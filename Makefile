@@ -50,7 +50,7 @@ $(BUILD)/weak.h: go.mod Makefile
 
 # The linker runs in another folder, and Go cannot pass it every path that a checkout may
 # have, so its scripts are copied to a plain one.
-$(BUILD)/gpu_cmode.so: $(SOURCES) $(wildcard spank/*) scripts/build/loadcheck.c
+$(BUILD)/gpu_cmode.so: $(SOURCES) $(wildcard spank/*.* spank/internal/*/*.go) scripts/build/loadcheck.c
 	@echo "building $@ for Slurm $$(cat $(BUILD)/slurm-version)"
 	@tmp=$$(mktemp -d /tmp/gpu_cmode.XXXXXX) && trap 'rm -r "$$tmp"' EXIT && trap exit INT TERM && \
 	cp spank/plugin.ld spank/plugin.map "$$tmp" && \

@@ -11,8 +11,8 @@ import (
 	"unsafe"
 
 	"gpu_cmode/cmode"
-	"gpu_cmode/internal/hook"
 	"gpu_cmode/nvml"
+	"gpu_cmode/spank/internal/worker"
 )
 
 // hooks is WORKER_FD in plugin.h. Standard output would also carry whatever NVML prints.
@@ -30,7 +30,7 @@ func runWorker(argc C.int, argv **C.char) {
 		fmt.Println("gpu_cmode", version)
 		return
 	}
-	hook.Serve(words, hooks, "", func(site cmode.Settings) cmode.Driver { return &nvml.Driver{Folders: site.NvidiaPath} })
+	worker.Serve(words, hooks, "", func(site cmode.Settings) cmode.Driver { return &nvml.Driver{Folders: site.NvidiaPath} })
 }
 
 func main() {}

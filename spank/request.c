@@ -5,7 +5,7 @@
 #define OPTION_VAR "_SLURM_SPANK_OPTION_gpu_cmode_gpu_cmode"
 #define LUA_VAR "_SLURM_SPANK_OPTION_lua_gpu_cmode"
 
-/* Any of these is a request. internal/hook/routes.go knows which one counts. */
+/* Any of these is a request. spank/internal/worker/routes.go knows which one counts. */
 static const char *const submit_vars[] = {REQUEST_VAR, NULL};
 static const char *const step_vars[] = {
 	REQUEST_VAR, "SLURM_SPANK_GPU_CMODE", "SLURM_SPANK_" OPTION_VAR, LUA_VAR, "SLURM_SPANK_" LUA_VAR, NULL,

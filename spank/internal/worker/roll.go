@@ -1,4 +1,4 @@
-package hook
+package worker
 
 // roll is what a step's worker knows of the step's tasks on this node.
 type roll struct {

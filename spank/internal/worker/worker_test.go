@@ -1,4 +1,4 @@
-package hook
+package worker
 
 import (
 	"fmt"
@@ -73,7 +73,7 @@ func TestKeyOfALaterHookIsIgnoredAndItsVerbRefused(t *testing.T) {
 }
 
 func TestCAndGoNameTheSameVariables(t *testing.T) {
-	source, err := os.ReadFile("../../spank/request.c")
+	source, err := os.ReadFile("../../request.c")
 	require.NoError(t, err)
 	text := string(source)
 	for _, define := range regexp.MustCompile(`#define (\w+) (".*")`).FindAllStringSubmatch(text, -1) {

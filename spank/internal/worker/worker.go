@@ -1,5 +1,5 @@
-// Package hook is the worker's side of the plugin: it answers Slurm's hooks.
-package hook
+// Package worker is the Go side of the plugin: it answers Slurm's hooks.
+package worker
 
 import (
 	"context"

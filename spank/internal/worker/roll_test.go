@@ -1,4 +1,4 @@
-package hook
+package worker
 
 import (
 	"testing"
