@@ -138,3 +138,15 @@ func TestPromiseLitterInTheDaemonsFolderDrainsNothing(t *testing.T) {
 	assert.Regexp(t, `leaving /dev/shm/gpu_cmode\S+ for the administrator to remove: permission denied`, r.N1.Log())
 	assert.Equal(t, cluster.Result{}, r.N1.Root("gpu-cmode reset && gpu-cmode check && rm -r /dev/shm/gpu_cmode.*"))
 }
+
+func TestPromiseNoFolderThatAUserCanWriteReachesADaemon(t *testing.T) {
+	r := rig.Own(t, cluster.Options{Plugin: allowMPS + " nvidia_path=/opt:/tmp/later:/open"})
+	const srun, cause = "srun -w n1 --gres gpu:1 --gpu_cmode=mps ", "nvidia_path: /open must be writable by root alone, but has mode 0777"
+	job := r.Hold("alice", "a", srun+"hold a")
+	assert.Equal(t, "LD_LIBRARY_PATH=/opt", r.Admin(r.N1, "grep -z ^LD_ /proc/"+r.N1.Daemons()[0]+"/environ | xargs -0"))
+	job.Finish()
+
+	r.Admin(r.N1, "mkdir -m 777 /open")
+	assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to mps: " + cause}, r.Refused(srun+"true"))
+	assert.Equal(t, cluster.Result{Err: "gpu_cmode: " + cause, Code: 1}, r.N1.Root("gpu-cmode check"))
+}

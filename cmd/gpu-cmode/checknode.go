@@ -38,7 +38,9 @@ func (c *checker) checkNode(settings cmode.Settings) {
 	if !c.checkGPUs(h, settings) {
 		return
 	}
-	if _, err := settings.Request("mps"); err == nil {
+	if _, err := trusted.Folders(settings.NvidiaPath); err != nil {
+		c.siteFault("%w", err)
+	} else if _, err := settings.Request("mps"); err == nil {
 		if err := mps.CheckPrograms(settings.NvidiaPath); err != nil {
 			c.siteFault("allow= lists mps, but: %w", err)
 		}

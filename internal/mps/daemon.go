@@ -14,21 +14,14 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
-
-	"gpu_cmode/internal/trusted"
 )
 
 const (
-	control = "nvidia-cuda-mps-control"
-	server  = "nvidia-cuda-mps-server"
-
 	// PipesVar tells a CUDA program where its daemon is.
 	PipesVar = "CUDA_MPS_PIPE_DIRECTORY"
 	// folderPrefix is also in spank/step.c. Containers pass /dev/shm on, but not /run or /tmp.
 	folderPrefix = "/dev/shm/gpu_cmode."
 )
-
-var systemPath = []string{"/usr/bin", "/usr/sbin", "/bin", "/sbin", "/usr/local/bin", "/usr/local/sbin"}
 
 // GPU is one of a daemon's GPUs.
 type GPU struct {
@@ -159,26 +152,4 @@ func uuids(gpus []GPU) string {
 		names = append(names, gpu.UUID)
 	}
 	return strings.Join(names, ",")
-}
-
-// CheckPrograms returns an error unless the node has both of NVIDIA's programs.
-func CheckPrograms(nvidiaPath []string) error {
-	for _, name := range []string{control, server} {
-		if _, err := find(name, nvidiaPath); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func find(name string, nvidiaPath []string) (string, error) {
-	if path, err := trusted.Find(nvidiaPath, name); path != "" {
-		return path, err
-	}
-	for _, folder := range systemPath {
-		if info, err := os.Stat(filepath.Join(folder, name)); err == nil && info.Mode()&0o111 != 0 {
-			return filepath.Join(folder, name), nil
-		}
-	}
-	return "", errors.New("cannot find " + name + ": install it, or add its folder to nvidia_path=")
 }

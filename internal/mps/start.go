@@ -7,11 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"os/exec"
-	"runtime"
-	"slices"
 	"strings"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -35,7 +31,8 @@ func (d Daemon) Start(user User, timeout time.Duration, nvidiaPath []string) (Da
 		}
 		return d, nil
 	}
-	if err := CheckPrograms(nvidiaPath); err != nil {
+	programs, err := findPrograms(nvidiaPath)
+	if err != nil {
 		return d, err
 	}
 	d.User = user
@@ -43,7 +40,7 @@ func (d Daemon) Start(user User, timeout time.Duration, nvidiaPath []string) (Da
 	if err := d.save(); err != nil {
 		return d, err
 	}
-	err := d.launch(ctx, nvidiaPath)
+	err = d.launch(ctx, programs)
 	if err != nil {
 		_ = d.stop(time.Second, false, nvidiaPath, func(string) {}) // if this fails, the record stays for the release
 	}
@@ -67,19 +64,15 @@ func (d *Daemon) makeFolders() (*os.File, error) {
 	return output, err
 }
 
-func (d *Daemon) launch(ctx context.Context, nvidiaPath []string) error {
+func (d *Daemon) launch(ctx context.Context, programs programs) error {
 	output, err := d.makeFolders()
 	if err != nil {
 		return err
 	}
 	defer func() { _ = output.Close() }()
-	program, err := find(control, nvidiaPath)
-	if err != nil {
-		return err
-	}
 	// The shell holds the daemon back until its process id is on record. With -d, only
 	// files that the user can write would tell that id.
-	cmd := d.command(context.Background(), nvidiaPath, "/bin/sh", "-c", `read -r _ && exec "$0" -f </dev/null`, program)
+	cmd := programs.command(context.Background(), d.User, "/bin/sh", "-c", `read -r _ && exec "$0" -f </dev/null`, programs.control)
 	cmd.Env = append(cmd.Env, PipesVar+"="+d.Pipes(), "CUDA_MPS_LOG_DIRECTORY="+d.logs(), "CUDA_VISIBLE_DEVICES="+uuids(d.GPUs))
 	cmd.Stdout, cmd.Stderr = output, output
 	gate, err := cmd.StdinPipe()
@@ -111,52 +104,8 @@ func (d *Daemon) launch(ctx context.Context, nvidiaPath []string) error {
 			return context.Cause(ctx)
 		case <-time.After(pollInterval):
 		}
-		if _, err := os.Lstat(d.Pipes() + "/control"); err == nil && d.tell(ctx, "get_server_list", "", nvidiaPath) == nil {
+		if _, err := os.Lstat(d.Pipes() + "/control"); err == nil && d.tell(ctx, "get_server_list", "", programs.folders) == nil {
 			return nil
 		}
 	}
-}
-
-// command runs a program as the user, in a session of its own, with nothing that the user has exported.
-func (d Daemon) command(ctx context.Context, nvidiaPath []string, program string, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, program, args...)
-	cmd.Dir = "/"
-	cmd.Env = []string{"PATH=" + strings.Join(slices.Concat(nvidiaPath, systemPath), ":")}
-	if len(nvidiaPath) > 0 {
-		cmd.Env = append(cmd.Env, "LD_LIBRARY_PATH="+strings.Join(nvidiaPath, ":"))
-	}
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Credential: &syscall.Credential{Uid: d.UID, Gid: d.GID, Groups: d.Groups}}
-	return cmd
-}
-
-// startUnblocked keeps a child from inheriting the worker's blocked signals.
-func startUnblocked(cmd *exec.Cmd) error {
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	var none, blocked unix.Sigset_t
-	if err := unix.PthreadSigmask(unix.SIG_SETMASK, &none, &blocked); err != nil {
-		return err
-	}
-	defer func() { _ = unix.PthreadSigmask(unix.SIG_SETMASK, &blocked, nil) }()
-	return cmd.Start()
-}
-
-// tell has the control program send one line to the daemon, whose "/" is at root.
-func (d Daemon) tell(ctx context.Context, line, root string, nvidiaPath []string) error {
-	program, err := find(control, nvidiaPath)
-	if err != nil {
-		return err
-	}
-	folder, err := d.openFolder(root)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = folder.Close() }()
-	cmd := d.command(ctx, nvidiaPath, program)
-	// By descriptor: under job_container/tmpfs, this process's /dev/shm is not the job's.
-	cmd.ExtraFiles = []*os.File{folder}
-	cmd.Env = append(cmd.Env, PipesVar+"=/proc/self/fd/3/pipes")
-	cmd.Stdin = strings.NewReader(line + "\n")
-	cmd.SysProcAttr.Pdeathsig = syscall.SIGKILL
-	return cmd.Run()
 }

@@ -1,0 +1,74 @@
+package trusted
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestOnlyWhatRootAloneCanWriteIsTrusted(t *testing.T) {
+	for name, c := range map[string]struct {
+		facts
+		fault string
+	}{
+		"root's":                    {facts{mode: 0o755}, ""},
+		"its group may write":       {facts{mode: 0o775}, "has mode 0775"},
+		"others may write":          {facts{mode: 0o757}, "has mode 0757"},
+		"a user's":                  {facts{owner: 1004, mode: 0o555}, "owned by uid 1004"},
+		"the caller's own":          {facts{owner: 1004, self: 1004, mode: 0o755}, ""},
+		"/tmp, above":               {facts{mode: 0o1777, above: true}, ""},
+		"/tmp itself":               {facts{mode: 0o1777}, "has mode 1777"},
+		"an open folder above":      {facts{mode: 0o777, above: true}, "has mode 0777"},
+		"a user's sticky one above": {facts{owner: 1004, mode: 0o1755, above: true}, "owned by uid 1004"},
+	} {
+		if err := judge(c.facts); c.fault == "" {
+			assert.NoError(t, err, name)
+		} else {
+			assert.ErrorContains(t, err, c.fault, name)
+		}
+	}
+}
+
+// tree has the folders good, open and open/below, and in each the file lib.
+func tree(t *testing.T) string {
+	root, err := filepath.EvalSymlinks(t.TempDir())
+	require.NoError(t, err)
+	require.NoError(t, os.Chmod(root, 0o755))
+	for _, folder := range []string{"/good", "/open", "/open/below"} {
+		require.NoError(t, os.Mkdir(root+folder, 0o755))
+		require.NoError(t, os.WriteFile(root+folder+"/lib", nil, 0o644))
+	}
+	require.NoError(t, os.Chmod(root+"/open", 0o777))
+	require.NoError(t, os.Symlink("good", root+"/to-good"))
+	require.NoError(t, os.Symlink("open/below", root+"/to-below"))
+	require.NoError(t, os.Symlink("../open/lib", root+"/good/link"))
+	return root
+}
+
+func TestEveryFolderOfASearchPathIsChecked(t *testing.T) {
+	root := tree(t)
+	safe, err := Folders([]string{root + "/open/missing", root + "/to-good/"})
+	require.NoError(t, err)
+	assert.Equal(t, []string{root + "/good"}, safe)
+	for _, bad := range []string{"/open", "/open/below", "/to-below", "/good/../open"} {
+		_, err := Folders([]string{root + "/good", root + bad})
+		assert.ErrorContains(t, err, root+"/open must be writable by root alone", bad)
+	}
+}
+
+func TestFileIsTrustedOnlyWithItsTargetAndAllAboveBoth(t *testing.T) {
+	root := tree(t)
+	path, err := Find([]string{root + "/missing", root + "/good", root + "/open"}, "lib")
+	require.NoError(t, err)
+	assert.Equal(t, root+"/good/lib", path)
+	for folder, name := range map[string]string{"/open/below": "lib", "/good": "link"} {
+		_, err = Find([]string{root + folder}, name)
+		assert.ErrorContains(t, err, root+"/open must be writable by root alone", folder)
+	}
+	require.NoError(t, os.Chmod(path, 0o664))
+	_, err = Find([]string{root + "/good"}, "lib")
+	assert.ErrorContains(t, err, "lib must be writable by root alone")
+}
