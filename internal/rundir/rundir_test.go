@@ -1,0 +1,98 @@
+package rundir
+
+import (
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+func TestFolderMustBeRootsAlone(t *testing.T) {
+	const folder = unix.S_IFDIR
+	for name, c := range map[string]struct {
+		facts
+		fault string
+	}{
+		"as we make it":          {facts{mode: folder | 0o700, parentMode: 0o755}, ""},
+		"in a sticky parent":     {facts{mode: folder | 0o700, parentMode: 0o1777}, ""},
+		"a group may enter":      {facts{mode: folder | 0o710}, "must have mode 0700, but has 0710"},
+		"a group may write":      {facts{mode: folder | 0o720}, "must have mode 0700, but has 0720"},
+		"others may read":        {facts{mode: folder | 0o704}, "must have mode 0700, but has 0704"},
+		"a link":                 {facts{mode: unix.S_IFLNK | 0o700}, "must be a folder"},
+		"a user's":               {facts{mode: folder | 0o700, owner: 1004}, "owned by uid 1004"},
+		"a group may write /run": {facts{mode: folder | 0o700, parentMode: 0o775}, "/run must be writable by root alone"},
+		"others may write /run":  {facts{mode: folder | 0o700, parentMode: 0o757}, "/run must be writable by root alone"},
+	} {
+		if err := Under("").judge(c.facts); c.fault == "" {
+			assert.NoError(t, err, name)
+		} else {
+			assert.ErrorContains(t, err, c.fault, name)
+		}
+	}
+}
+
+func created(t *testing.T) Dir {
+	root := t.TempDir()
+	require.NoError(t, os.Mkdir(root+"/run", 0o755))
+	require.NoError(t, Under(root).Create())
+	return Under(root)
+}
+
+type colour struct {
+	Version int
+	Name    string
+}
+
+func (c *colour) Valid() bool { return c.Name == "red" }
+
+func TestFileThatCannotBeReadIsNeverTakenForAMissingOne(t *testing.T) {
+	path := created(t).File("colour")
+	found, err := Read(path, &colour{})
+	require.NoError(t, err)
+	assert.False(t, found)
+
+	require.NoError(t, Write(path, &colour{1, "red"}))
+	found, err = Read(path, &colour{})
+	require.NoError(t, err)
+	assert.True(t, found)
+
+	for text, cause := range map[string]error{
+		"": errDamaged, `{"version":1,"name":"re`: errDamaged, `{"name":"red"}`: errDamaged,
+		`{"version":1,"name":"blue"}`: errDamaged, `{"version":99,"name":"red"}`: errNewer, `{"version":2,"name":7}`: errNewer,
+	} {
+		require.NoError(t, os.WriteFile(path, []byte(text), 0o600))
+		_, err := Read(path, &colour{})
+		assert.ErrorIs(t, err, cause, text)
+		assert.ErrorContains(t, err, path)
+	}
+}
+
+func TestStepIsLiveWhileAnyCopyOfItsLockIsOpen(t *testing.T) {
+	dir, copied := created(t), -1
+	require.NoError(t, dir.CreateStep("7.0.1", func(lock *os.File) (err error) {
+		assert.Empty(t, dir.Steps(), "nobody may see the folder before slurmstepd has its lock")
+		copied, err = unix.Dup(int(lock.Fd()))
+		return err
+	}))
+	assert.Equal(t, []string{"7.0.1"}, dir.Steps())
+	assert.True(t, dir.IsLive("7.0.1"))
+	require.NoError(t, unix.Close(copied))
+	assert.False(t, dir.IsLive("7.0.1"))
+	assert.False(t, dir.IsLive("7.1.1"))
+
+	require.NoError(t, os.Chmod(string(dir), 0o770))
+	assert.Empty(t, dir.Steps(), "anyone could have made them")
+}
+
+func TestLockHasOneHolder(t *testing.T) {
+	path := created(t).File("gpu0")
+	unlock, err := Lock(path)
+	require.NoError(t, err)
+	_, err = TryLock(path)
+	assert.ErrorIs(t, err, ErrBusy)
+	unlock()
+	_, err = TryLock(path)
+	assert.NoError(t, err)
+}

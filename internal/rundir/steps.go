@@ -1,0 +1,81 @@
+package rundir
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// A step is live while its slurmstepd holds a flock on the step's folder. The kernel
+// drops that lock however the process ends; a process id could be reused, and means
+// nothing in another namespace.
+
+// IsStepName reports whether a name could be a step's folder's, and so is safe in a path.
+func IsStepName(name string) bool {
+	job, rest, _ := strings.Cut(name, ".")
+	_, err := strconv.ParseUint(job, 10, 32)
+	return err == nil && rest != "" && !strings.ContainsAny(rest, "/\x00")
+}
+
+// Step returns the path of a step's folder.
+func (d Dir) Step(name string) string { return d.File("steps/" + name) }
+
+// Steps returns the name of each step's folder, live or not. It finds none in a Dir that fails Check.
+func (d Dir) Steps() (names []string) {
+	if d.Check() != nil {
+		return nil
+	}
+	entries, _ := os.ReadDir(d.File("steps"))
+	for _, entry := range entries {
+		if IsStepName(entry.Name()) {
+			names = append(names, entry.Name())
+		}
+	}
+	return names
+}
+
+// CreateStep makes a step's folder, locks it, and gives the lock to pass.
+func (d Dir) CreateStep(name string, pass func(lock *os.File) error) error {
+	// The folder gets its name only when locked, or an epilog could take the step for ended.
+	hidden := d.Step("." + name)
+	if err := os.Mkdir(hidden, 0o700); err != nil {
+		return err
+	}
+	defer func() { _ = os.Remove(hidden) }()
+	lock, err := os.Open(hidden)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = lock.Close() }()
+	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		return err
+	}
+	if err := pass(lock); err != nil {
+		return err
+	}
+	return os.Rename(hidden, d.Step(name))
+}
+
+// OpenStep opens a step's folder for IsLocked, which works even after the folder is removed.
+func (d Dir) OpenStep(name string) (*os.File, error) {
+	return os.OpenFile(d.Step(name), unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)
+}
+
+// IsLocked reports whether the step of an open folder is live.
+func IsLocked(folder *os.File) bool {
+	return unix.Flock(int(folder.Fd()), unix.LOCK_SH|unix.LOCK_NB) != nil
+}
+
+// IsLive reports whether a step still runs. In doubt it does: its GPU is then left alone.
+func (d Dir) IsLive(name string) bool {
+	folder, err := d.OpenStep(name)
+	if err != nil {
+		return !errors.Is(err, fs.ErrNotExist)
+	}
+	defer func() { _ = folder.Close() }()
+	return IsLocked(folder)
+}
