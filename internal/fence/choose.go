@@ -1,0 +1,201 @@
+package fence
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Facts is all that the choice of GPUs rests on.
+type Facts struct {
+	// From Slurm's variables.
+	Granted   []int // positions in the node's GRES list
+	Instances int   // how many of those are MIG instances
+
+	// From Slurm's configuration.
+	SlurmKnows  int  // how many GPUs the node's Gres= counts; 0 if that is not known
+	Constrained bool // Slurm is told to fence devices
+
+	// From the kernel.
+	Tasks        []Fence
+	Worker       Fence
+	WorkerInStep bool // the worker has the step's fence; in a numbered step on cgroup v2 it has the job's
+	HasNVIDIA    bool
+
+	// From the driver, which need not be asked if no task can use a /dev/nvidiaN.
+	GPUs      GPUs
+	DriverErr error
+}
+
+// Choice is each task's GPUs, or why it has none.
+type Choice struct {
+	Tasks    []Task
+	Unfenced bool // nothing keeps the step's processes from other jobs' GPUs
+	// OpensOthers says that the driver now has GPUs open that may be other jobs'.
+	OpensOthers bool
+}
+
+// Task is the choice for one task.
+type Task struct {
+	GPUs    GPUs
+	Err     error
+	Subject string // of Err, such as "/dev/nvidia0"
+}
+
+// TheGPUs is the subject of an error that is about no GPU in particular.
+const TheGPUs = "the GPUs"
+
+// NoMode says why a task's GPUs have no compute mode to set. It is no fault.
+type NoMode string
+
+func (e NoMode) Error() string { return string(e) }
+
+// The causes that callers can tell apart.
+const (
+	ErrOtherVendor   NoMode = "the GPUs are not NVIDIA's"
+	errUnfencedMIG   NoMode = "MIG is on, and no device fence shows which GPUs are this job's"
+	errUnfencedMixed NoMode = "the node has GPUs of several vendors, and no device fence shows which are this job's"
+)
+
+var (
+	// ErrNoSuchGPU says that a device file or a record has no GPU behind it.
+	ErrNoSuchGPU = errors.New("the driver lists no such GPU")
+	errNoDevice  = errors.New("the task can use no /dev/nvidiaN: is the NVIDIA driver loaded?")
+)
+
+// Choose is the rule behind promise 4. It returns the GPUs that each task's CUDA programs will use.
+func Choose(f Facts) Choice {
+	union := Union(f.Tasks)
+	if f.Worker.Err != nil {
+		return f.refuse(TheGPUs, f.Worker.Err)
+	}
+	if len(union.Usable) == 0 {
+		return f.refuse(TheGPUs, f.withoutNVIDIA(union))
+	}
+	fenced := f.Worker.Exists() || union.Exists()
+	choice := f.judge(union, fenced)
+	if !fenced && slices.ContainsFunc(choice.Tasks, func(t Task) bool { return t.Err != nil }) {
+		choice.OpensOthers = true
+	}
+	return choice
+}
+
+func (f Facts) judge(union Fence, fenced bool) Choice {
+	subject := "" // each task's first GPU
+	if !fenced && len(union.Usable) > len(f.Granted) {
+		subject = "GPU " + commas(f.Granted)
+	}
+	if f.DriverErr != nil {
+		return f.refuse(subject, f.DriverErr)
+	}
+
+	// Slurm fences only the GPUs that it knows, so any other is open to every task.
+	anyMIG := len(f.GPUs.WithMIG()) > 0
+	counted := f.SlurmKnows > 0 && !anyMIG // under MIG, Gres= counts instances
+	present := f.GPUs.count(f.Worker.Usable) + len(f.Worker.Denied)
+	if counted && present > f.SlurmKnows {
+		return f.refuse(TheGPUs, fmt.Errorf("the node has %d GPUs, but Slurm knows %d: "+
+			"gres.conf must list every GPU of the node, and Gres= must count them", present, f.SlurmKnows))
+	}
+	// Without that count, such a GPU shows only as one too many. The tasks may use just part of the step's.
+	open := union.Usable
+	if !counted && f.WorkerInStep {
+		open = f.Worker.Usable
+	}
+	fits := f.positionsFor(open) <= len(f.Granted)
+	grantIsPart := f.SlurmKnows > len(f.Granted)
+
+	switch {
+	case !fenced && anyMIG && (!f.Constrained || !fits && grantIsPart):
+		return f.refuse(subject, errUnfencedMIG)
+	case !fenced && !f.Constrained && f.Worker.OtherVendor && f.SlurmKnows > len(f.Worker.Usable):
+		return f.refuse(subject, errUnfencedMixed)
+	case fits:
+		return Choice{Tasks: f.each(f.byFence), Unfenced: !fenced && !f.Constrained}
+	case !fenced && (counted || !f.Constrained):
+		return f.byIndex(subject)
+	}
+	return f.refuse(TheGPUs, fmt.Errorf("the step can use %s, but Slurm gave it %d of them: "+
+		"gres.conf must list every GPU of the node", strings.Join(Paths(open), ", "), len(f.Granted)))
+}
+
+// positionsFor returns how long Slurm's list must be to account for these device files. One
+// file can stand for several MIG instances.
+func (f Facts) positionsFor(devices []int) int {
+	furtherInstances := max(f.Instances-len(f.GPUs.Among(devices).WithMIG()), 0)
+	return f.GPUs.count(devices) + furtherInstances
+}
+
+// byFence gives a task the GPUs that it can use.
+func (f Facts) byFence(task Fence) Task {
+	gpus := f.GPUs.Among(task.Usable)
+	for _, device := range task.Usable {
+		if _, known := gpus.Find(device); known {
+			continue
+		}
+		// A file that the driver does not know is a spare, unless a GPU has failed or gone.
+		if failed := f.GPUs.failed(); len(failed) > 0 {
+			return Task{Subject: Path(device), Err: failed[0].Err}
+		}
+		oneHasGone := f.GPUs.count(f.Worker.Usable) < len(f.Granted) && len(f.GPUs.WithMIG()) == 0
+		if oneHasGone || len(gpus) == 0 {
+			return Task{Subject: Path(device), Err: ErrNoSuchGPU}
+		}
+	}
+	if len(gpus) == 0 {
+		return Task{Subject: TheGPUs, Err: f.withoutNVIDIA(task)}
+	}
+	return Task{GPUs: gpus}
+}
+
+// byIndex reads Slurm's list as CUDA will on a node without a fence.
+func (f Facts) byIndex(subject string) Choice {
+	var gpus GPUs
+	for _, index := range slices.Sorted(slices.Values(f.Granted)) {
+		if index >= len(f.GPUs) {
+			return f.refuse(subject, fmt.Errorf("the driver lists only %d GPUs", len(f.GPUs)))
+		}
+		if err := f.GPUs[index].Err; err != nil {
+			return f.refuse(subject, err)
+		}
+		gpus = append(gpus, f.GPUs[index])
+	}
+	return Choice{Tasks: f.each(func(Fence) Task { return Task{GPUs: gpus} }), Unfenced: true, OpensOthers: true}
+}
+
+// withoutNVIDIA judges a task that can use no NVIDIA GPU. A node whose NVIDIA driver is
+// broken may have /dev/dri too, for its display.
+func (f Facts) withoutNVIDIA(task Fence) error {
+	if task.OtherVendor && (task.Exists() || !f.HasNVIDIA) {
+		return ErrOtherVendor
+	}
+	return errNoDevice
+}
+
+// refuse gives no task a GPU. An empty subject stands for the first that the task can use.
+func (f Facts) refuse(subject string, err error) Choice {
+	return Choice{Tasks: f.each(func(task Fence) Task {
+		if len(task.Usable) == 0 {
+			return Task{Subject: cmp.Or(subject, TheGPUs), Err: err}
+		}
+		return Task{Subject: cmp.Or(subject, Path(task.Usable[0])), Err: err}
+	})}
+}
+
+// each judges the tasks whose fence is known, and refuses the others.
+func (f Facts) each(judge func(Fence) Task) (tasks []Task) {
+	for _, task := range f.Tasks {
+		if task.Err != nil {
+			tasks = append(tasks, Task{Subject: TheGPUs, Err: task.Err})
+		} else {
+			tasks = append(tasks, judge(task))
+		}
+	}
+	return tasks
+}
+
+func commas(numbers []int) string {
+	return strings.ReplaceAll(strings.Trim(fmt.Sprint(numbers), "[]"), " ", ",")
+}

@@ -1,0 +1,65 @@
+package fence
+
+import "slices"
+
+// GPU is the driver's answer for one index.
+type GPU struct {
+	Index  int
+	Device int // the N of /dev/nvidiaN
+	UUID   string
+	MIG    bool
+
+	// With Err, only Index is known. Hidden says that the fence is the cause, and no fault.
+	Err    error
+	Hidden bool
+}
+
+// GPUs is a list in the driver's order.
+type GPUs []GPU
+
+// Find returns the GPU behind a device file, if the driver has named it.
+func (l GPUs) Find(device int) (GPU, bool) {
+	if found := l.Among([]int{device}); len(found) > 0 {
+		return found[0], true
+	}
+	return GPU{}, false
+}
+
+// Among returns the GPUs that the driver has named behind these device files.
+func (l GPUs) Among(devices []int) GPUs {
+	return l.where(func(gpu GPU) bool { return gpu.Err == nil && slices.Contains(devices, gpu.Device) })
+}
+
+// WithMIG returns those that have MIG on.
+func (l GPUs) WithMIG() GPUs { return l.where(func(gpu GPU) bool { return gpu.Err == nil && gpu.MIG }) }
+
+// Whole returns those that have a compute mode.
+func (l GPUs) Whole() GPUs { return l.where(func(gpu GPU) bool { return gpu.Err == nil && !gpu.MIG }) }
+
+// Devices returns the device numbers, in ascending order.
+func (l GPUs) Devices() (devices []int) {
+	for _, gpu := range l {
+		devices = append(devices, gpu.Device)
+	}
+	slices.Sort(devices)
+	return devices
+}
+
+// failed returns those that the driver could not even name.
+func (l GPUs) failed() GPUs {
+	return l.where(func(gpu GPU) bool { return gpu.Err != nil && !gpu.Hidden })
+}
+
+// count returns how many of the device files have a GPU behind them, working or lost.
+func (l GPUs) count(devices []int) int {
+	return min(len(l.Among(devices))+len(l.failed()), len(devices))
+}
+
+func (l GPUs) where(wanted func(GPU) bool) (found GPUs) {
+	for _, gpu := range l {
+		if wanted(gpu) {
+			found = append(found, gpu)
+		}
+	}
+	return found
+}
