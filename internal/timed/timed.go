@@ -3,6 +3,7 @@ package timed
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 )
 
@@ -16,21 +17,31 @@ const (
 // limit. Time for which it was suspended does not count.
 func Limit(limit time.Duration, cause error) (ctx context.Context, stop func()) {
 	ctx, cancel := context.WithCancelCause(context.Background())
+	left := new(atomic.Int64)
+	left.Store(int64(limit))
+	ctx = context.WithValue(ctx, leftKey{}, left)
 	go func() {
 		defer cancel(cause)
-		for left := limit; left > 0; {
+		for Left(ctx) > 0 {
 			began := time.Now()
 			select {
 			case <-ctx.Done():
 				return
-			case <-time.After(min(left, tick)):
+			case <-time.After(min(Left(ctx), tick)):
 			}
 			if passed := time.Since(began); passed < suspension {
-				left -= passed
+				left.Add(-int64(passed))
 			}
 		}
 	}()
 	return ctx, func() { cancel(cause) }
+}
+
+type leftKey struct{}
+
+// Left returns how much remains of a Limit, or up to a tick more.
+func Left(ctx context.Context) time.Duration {
+	return max(time.Duration(ctx.Value(leftKey{}).(*atomic.Int64).Load()), 0)
 }
 
 // Call is work that has been started.
