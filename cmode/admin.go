@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/timed"
 )
@@ -29,100 +30,95 @@ type Holder struct {
 	Mode Mode
 }
 
-// CheckState returns an error if anyone but root could have written the claims.
-func (n *Node) CheckState() error { return n.state.check() }
+// CheckState returns an error if anyone but root could have written the claims, or if an MPS
+// daemon's record cannot be read. Status reports a GPU's.
+func (n *Node) CheckState() error {
+	first := n.dir.Check()
+	for _, folder := range n.dir.Steps() {
+		_, err := mps.List(n.dir.Step(folder))
+		first = cmp.Or(first, err)
+	}
+	return first
+}
 
 // Status reports every GPU in device order, with its holders from the innermost out. It
 // changes nothing.
 func (n *Node) Status() ([]Status, error) {
-	if err := n.state.check(); err != nil {
+	if err := n.dir.Check(); err != nil {
 		return nil, err
 	}
-	return n.eachGPU(n.readRecord, func(gpu GPU) (Mode, error) { return n.driver.Mode(gpu.UUID) })
+	return n.eachGPU(n.recordedStatus, func(gpu GPU) (Mode, error) { return n.driver.Mode(gpu.UUID) })
 }
 
-func (n *Node) readRecord(s *Status) error {
-	r, err := n.state.load(s.Device)
-	if err == nil && !s.MIG {
-		s.Expected = n.settings.Default
+// recordedStatus returns what the files say of a GPU.
+func (n *Node) recordedStatus(gpu GPU) (s Status) {
+	r, err := n.load(gpu.Device)
+	if err != nil {
+		return Status{Err: err}
+	}
+	if r == nil && gpu.MIG {
+		return Status{}
 	}
 	if r == nil {
-		return err
+		return Status{Expected: n.settings.Default}
 	}
-	live, _ := n.state.split(r)
+	live, _ := n.split(r)
 	s.Expected = r.wanted(live)
 	slices.SortStableFunc(live, func(a, b claim) int { return b.rank() - a.rank() })
 	for _, c := range live {
 		s.Holders = append(s.Holders, Holder{c.Step, c.Mode})
-		if daemon, ok := mps.Serving(n.state.stepDir(c.Folder), []int{s.Device}); ok {
-			s.Daemon = &daemon
-		}
+		daemon, err := n.daemonFor(c.Folder, gpu.Device)
+		s.Daemon, s.Err = cmp.Or(s.Daemon, daemon), cmp.Or(s.Err, err)
 	}
-	return nil
+	return s
 }
 
 // Reset puts every GPU into the mode of its live claims, or else into the site's default.
 // With default=previous it leaves alone a GPU that has no record. Of its results only GPU,
 // Path and Err say anything.
 func (n *Node) Reset() ([]Status, error) {
-	if err := n.state.create(); err != nil && !errors.Is(err, unix.ENOSPC) {
+	if err := n.dir.Create(); err != nil && !errors.Is(err, unix.ENOSPC) {
 		return nil, err
 	}
-	defer n.state.sweep()
-	ctx, stop := limit(n.settings.Timeout)
-	defer stop()
-	daemons := n.startStopping(func(string) bool { return true })
-	gpus, err := n.eachGPU(func(*Status) error { return nil }, func(gpu GPU) (Mode, error) { return "", n.reset(gpu) })
-	return gpus, cmp.Or(err, errors.Join(daemons(ctx)...))
+	defer n.sweep()
+	failures := n.stopDaemons(n.endedSteps())
+	gpus, err := n.eachGPU(func(GPU) Status { return Status{} }, func(gpu GPU) (Mode, error) {
+		return "", n.restore(selected{device: gpu.Device, resetUUID: gpu.UUID})
+	})
+	return gpus, cmp.Or(err, errors.Join(failures...))
 }
 
-func (n *Node) reset(gpu GPU) error {
-	// Where /run has no room for the lock, nobody else can claim the GPU either.
-	if unlock, err := n.state.lock(gpu.Device, unix.LOCK_EX); err == nil {
-		defer unlock()
-	} else if !errors.Is(err, unix.ENOSPC) && !errors.Is(err, unix.ENOENT) {
-		return err
-	}
-	r, err := n.state.load(gpu.Device)
-	switch {
-	case r != nil:
-		r.Restore = cmp.Or(n.settings.Default, r.Restore)
-		return n.settle(gpu.Device, r, "reset")
-	case err != nil || n.settings.Default == "":
-		return err
-	}
-	return n.change(gpu.Device, &record{UUID: gpu.UUID}, n.settings.Default, "reset")
-}
-
-// eachGPU lists the GPUs, and for each calls local and then, unless MIG is on, remote,
+// eachGPU lists the GPUs, and for each calls fromFiles and then, unless MIG is on, fromDriver,
 // which may hang. The GPUs do not wait for one another.
-func (n *Node) eachGPU(local func(*Status) error, remote func(GPU) (Mode, error)) ([]Status, error) {
-	ctx, stop := limit(n.settings.Timeout)
+func (n *Node) eachGPU(fromFiles func(GPU) Status, fromDriver func(GPU) (Mode, error)) ([]Status, error) {
+	ctx, stop := n.limits.full.start()
 	defer stop()
 	gpus, err := n.list(ctx)
 	if err != nil {
 		return nil, err
 	}
-	ctx, stop = limit(n.settings.Timeout)
+	ctx, stop = n.limits.full.start()
 	defer stop()
 	all := make([]Status, len(gpus))
 	calls := make([]*timed.Call[Mode], len(gpus))
-	for i, gpu := range gpus {
-		s := &all[i]
-		if gpu.err != nil {
-			s.Device, s.Err = -1, fmt.Errorf("GPU at index %d: %w", i, gpu.err)
+	for i, listed := range gpus {
+		if listed.Err != nil {
+			all[i] = Status{GPU: GPU{Device: -1}, Err: fmt.Errorf("GPU at index %d: %w", i, listed.Err)}
 			continue
 		}
-		s.GPU, s.Path = gpu.GPU, devicePath(gpu.Device)
-		if s.Err = local(s); !s.MIG {
-			calls[i] = timed.Start(func() (Mode, error) { return remote(gpu.GPU) })
+		gpu := GPU{Device: listed.Device, UUID: listed.UUID, MIG: listed.MIG}
+		all[i] = fromFiles(gpu)
+		all[i].GPU, all[i].Path = gpu, fence.Path(gpu.Device)
+		if !gpu.MIG {
+			calls[i] = timed.Start(func() (Mode, error) { return fromDriver(gpu) })
 		}
 	}
 	for i, call := range calls {
-		if s := &all[i]; call != nil {
-			if s.Mode, err = call.Wait(ctx); err != nil {
-				s.Err = fmt.Errorf("%s: %w", s.Path, err)
-			}
+		if call == nil {
+			continue
+		}
+		if all[i].Mode, err = call.Wait(ctx); err != nil {
+			all[i].Err = fmt.Errorf("%s: %w", all[i].Path, err)
 		}
 	}
 	slices.SortStableFunc(all, func(a, b Status) int { return a.Device - b.Device })

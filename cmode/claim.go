@@ -2,197 +2,117 @@ package cmode
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
-	"sync"
-	"sync/atomic"
 
-	"golang.org/x/sys/unix"
-
-	"gpu_cmode/internal/timed"
+	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/rundir"
 )
 
-// claiming is the work on one group's GPUs.
-type claiming struct {
-	*launching
-	*group
-	overlaps bool // another group has some of them
-	hold     func() (folder string, err error)
-	subject  atomic.Value // the GPU being worked on, for the error
-}
-
-// claimed is what a group has got.
+// claimed is what a group of tasks has got.
 type claimed struct {
-	mode  Mode
-	owner string
+	mode    Mode
+	guestOf string // see admission
 }
 
-// claimAll works on all groups at once, so that a GPU's fault fails only the tasks that have it.
-func (l *launching) claimAll(ctx context.Context, groups []*group, sharedBy string) {
-	hold := sync.OnceValues(l.holdFolder)
-	work, calls := make([]*claiming, len(groups)), make([]*timed.Call[claimed], len(groups))
-	for i, g := range groups {
-		c := &claiming{launching: l, group: g, hold: hold}
-		c.overlaps = slices.ContainsFunc(groups, func(other *group) bool {
-			return other != g && slices.ContainsFunc(other.whole, func(device int) bool { return slices.Contains(g.whole, device) })
-		})
-		c.subject.Store(theGPUs)
-		work[i], calls[i] = c, timed.Start(func() (claimed, error) { return c.run(sharedBy) })
-	}
-	for i, g := range groups {
-		got, err := calls[i].Wait(ctx)
-		g.owner = got.owner
-		for _, t := range g.tasks {
-			if err != nil {
-				l.fail(t, work[i].subject.Load().(string), err)
-				continue
-			}
-			t.InForce, t.Got, t.Paths = len(g.whole) > 0, Request{Mode: got.mode, MPS: l.Request.MPS}, paths(g.whole)
-			if len(g.mig) > 0 && !l.Request.Weak {
-				t.Warning = fmt.Sprintf("mode %s is not set on %s: a MIG instance has no compute mode", l.Request, strings.Join(paths(g.mig), ", "))
-			}
-		}
-	}
-}
-
-func (l *launching) holdFolder() (string, error) {
-	if l.Keep == nil {
-		return l.Folder, nil
-	}
-	folder, err := l.Begin(l.Step)
-	if err != nil {
-		return "", err
-	}
-	return folder, l.state.hold(folder, l.Keep)
-}
-
-func (c *claiming) run(sharedBy string) (claimed, error) {
-	switch {
-	case c.Request.MPS && len(c.mig) > 0:
-		c.subject.Store(devicePath(c.mig[0]))
+// claimGPUs locks a group's GPUs, has the claim admitted, writes it, and settles them. It calls
+// workingOn with the subject of each error that may follow.
+func (n *Node) claimGPUs(o order, g group, workingOn func(subject string)) (claimed, error) {
+	// Every process takes its locks in this order, so none can wait for another in a circle.
+	devices := g.gpus.Whole().Devices()
+	switch mig := g.gpus.WithMIG().Devices(); {
+	case o.request.MPS && len(mig) > 0:
+		workingOn(fence.Path(mig[0]))
 		return claimed{}, errors.New("MIG is on, and the daemon is for whole GPUs")
-	case c.Request.MPS && sharedBy != "":
-		return claimed{}, fmt.Errorf("other jobs may share it (%s is set), and the daemon is for whole GPUs", sharedBy)
-	case sharedBy != "" || len(c.whole) == 0:
-		return claimed{mode: c.Request.Mode}, c.verifyUnchanged(sharedBy)
+	case o.request.MPS && o.sharedBy != "":
+		return claimed{}, fmt.Errorf("other jobs may share it (%s is set), and the daemon is for whole GPUs", o.sharedBy)
+	case o.sharedBy != "" || len(devices) == 0:
+		return claimed{mode: o.request.Mode}, n.verifyUnchanged(o, g, workingOn)
 	}
-	ours := claim{Step: c.Step, Mode: c.Request.Mode, Weak: c.Request.Weak, MPS: c.Request.MPS}
+	ours := claim{Step: o.step, Mode: o.request.Mode, Weak: o.request.Weak, MPS: o.request.MPS}
 	var err error
-	if ours.Folder, err = c.hold(); err != nil {
+	if ours.Folder, err = o.folder(); err != nil {
 		return claimed{}, err
 	}
 
 	// Lock and examine every GPU before changing any, so that a refusal changes nothing.
-	records, got := map[int]*record{}, claimed{mode: ours.Mode}
-	for _, device := range c.whole {
-		c.subject.Store(devicePath(device))
-		unlock, err := c.state.lock(device, unix.LOCK_EX)
+	records, standing := make([]*record, len(devices)), make([]claims, len(devices))
+	for i, device := range devices {
+		workingOn(fence.Path(device))
+		unlock, err := rundir.Lock(n.recordPath(device))
 		if err != nil {
 			return claimed{}, err
 		}
 		defer unlock()
-		if records[device], got.owner, err = c.prepare(device, ours); err != nil {
+		gpu, _ := g.gpus.Find(device)
+		if records[i], err = n.loadOrBegin(gpu, o.unfenced); err != nil {
 			return claimed{}, err
 		}
+		standing[i].live, standing[i].dead = n.split(records[i])
 	}
-	if ours.MPS && got.owner == "" && c.overlaps {
-		return claimed{}, errors.New("the tasks' sets of GPUs overlap but differ, and a GPU can have only one daemon: bind the tasks to the same GPUs, or to separate ones")
+	verdict := admit(ours, standing, g.overlaps)
+	if verdict.err != nil {
+		workingOn(fence.Path(devices[verdict.gpu]))
+		return claimed{}, verdict.err
 	}
-	for _, device := range c.whole {
-		c.subject.Store(devicePath(device))
-		r := records[device]
-		if !c.memory.add(c.state, device, r, ours) {
-			return claimed{}, errors.New("the step has ended")
-		}
+	if failures := n.stopDaemons(verdict.stop); failures != nil {
+		return claimed{}, failures[0]
+	}
+	ours.Guest = verdict.guestOf != ""
+
+	got := claimed{mode: ours.Mode, guestOf: verdict.guestOf}
+	for i, device := range devices {
+		workingOn(fence.Path(device))
+		// Our own claim keeps the record in sight, so the dead ones can go.
+		r := records[i]
+		r.Claims = append(slices.DeleteFunc(standing[i].live, func(c claim) bool { return c.Folder == ours.Folder }), ours)
+		r.Confirmed, r.Failure = "", ""
 		// Record the claim first. If we die between the write and the change, the next
 		// worker finds a claim on an unchanged GPU, which is harmless; the other order
 		// loses the change.
-		r.Confirmed, r.Failure = "", ""
-		if err := c.state.write(c.state.recordPath(device), r); err != nil {
+		if err := n.writeClaim(device, r, ours); err != nil {
 			return claimed{}, err
 		}
-		if err := c.settle(device, r, ours.String()); err != nil {
+		if err := n.settle(device, r, ours.String()); err != nil {
 			return claimed{}, err
 		}
 		if ours.Weak && r.Confirmed != ours.Mode {
 			got.mode = r.Confirmed
 		}
 	}
-	if ours.MPS && got.owner == "" {
-		got.owner = ours.Folder
-	}
 	return got, nil
 }
 
-// prepare returns a locked GPU's record with our claim added, and the folder of the outer
-// step whose daemon we are to use.
-func (c *claiming) prepare(device int, ours claim) (r *record, owner string, err error) {
-	if r, err = c.state.load(device); err != nil {
-		return nil, "", err
+// loadOrBegin returns a locked GPU's record, or a new one.
+func (n *Node) loadOrBegin(gpu fence.GPU, unfenced bool) (*record, error) {
+	r, err := n.load(gpu.Device)
+	if err != nil {
+		return nil, err
 	}
-	gpu, _ := c.gpus.find(device)
 	if r == nil {
-		found, err := c.driver.Mode(gpu.UUID)
+		found, err := n.driver.Mode(gpu.UUID)
 		if err != nil {
-			return nil, "", err
+			return nil, err
 		}
-		r = &record{Version: recordVersion, UUID: gpu.UUID, Restore: cmp.Or(c.settings.Default, found)}
+		r = &record{Version: rundir.Version, UUID: gpu.UUID, Restore: cmp.Or(n.settings.Default, found)}
 	}
-	if c.unfenced {
-		r.Index = &gpu.index
+	if unfenced {
+		r.Index = &gpu.Index
 	}
-	live, dead := c.state.split(r)
-	live = slices.DeleteFunc(live, func(other claim) bool { return other.Folder == ours.Folder })
-	for _, other := range live {
-		if ours.MPS && other.MPS && !other.Guest && other.Job == ours.Job && other.depth() < ours.depth() {
-			ours.Guest, owner = true, other.Folder
-		}
-	}
-	for _, other := range live {
-		if err := ours.conflict(other); err != nil {
-			return nil, "", err
-		}
-	}
-	for _, other := range dead {
-		if err := c.stopDaemons(other.Folder); err != nil {
-			return nil, "", err
-		}
-	}
-	// Our own claim now keeps the record in sight, so the dead ones can go.
-	r.Claims = append(slices.Clip(live), ours)
-	return r, owner, nil
-}
-
-// conflict returns why c cannot stand beside a live claim on the same GPU, or nil.
-func (c claim) conflict(other claim) error {
-	nested := other.Job == c.Job && other.depth() != c.depth()
-	switch {
-	case c.Weak || other.Weak:
-	case c.Guest && other.Job == c.Job:
-	case c.MPS && other.MPS:
-		return fmt.Errorf("the MPS daemon of %s serves it: ask for mps on sbatch, or start the processes in one step", other)
-	case other.MPS && c.ID != externStep:
-		return fmt.Errorf("the MPS daemon of %s serves it: ask for mps, or use other GPUs", other)
-	case !nested && other.request() != c.request():
-		return fmt.Errorf("%s holds it in mode %s: wait for that step, or ask for the same mode", other, other.request())
-	}
-	return nil
+	return r, nil
 }
 
 // verifyUnchanged handles GPUs that other jobs may share. They must be in the mode already.
-func (c *claiming) verifyUnchanged(sharedBy string) error {
-	for _, device := range c.whole {
-		c.subject.Store(devicePath(device))
-		gpu, _ := c.gpus.find(device)
-		mode, err := c.driver.Mode(gpu.UUID)
+func (n *Node) verifyUnchanged(o order, g group, workingOn func(subject string)) error {
+	for _, gpu := range g.gpus.Whole() {
+		workingOn(fence.Path(gpu.Device))
+		mode, err := n.driver.Mode(gpu.UUID)
 		if err != nil {
 			return err
 		}
-		if mode != c.Request.Mode {
-			return fmt.Errorf("other jobs may share it (%s is set), so it stays %s: ask for a whole GPU", sharedBy, mode)
+		if mode != o.request.Mode {
+			return fmt.Errorf("other jobs may share it (%s is set), so it stays %s: ask for a whole GPU", o.sharedBy, mode)
 		}
 	}
 	return nil

@@ -3,10 +3,10 @@ package cmode
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
+	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/timed"
 )
 
@@ -31,18 +31,6 @@ type GPU struct {
 	MIG    bool
 }
 
-func devicePath(device int) string { return fmt.Sprintf("/dev/nvidia%d", device) }
-
-// listing is the driver's answer for each index. A GPU that is in trouble has an error
-// here, which matters only to those who want that GPU.
-type listing []listed
-
-type listed struct {
-	GPU
-	index int
-	err   error
-}
-
 func (n *Node) describe(index int) (GPU, error) {
 	gpu, err := n.driver.Describe(index)
 	if err == nil {
@@ -52,7 +40,7 @@ func (n *Node) describe(index int) (GPU, error) {
 }
 
 // list describes every GPU. One that hangs holds up no other.
-func (n *Node) list(ctx context.Context) (listing, error) {
+func (n *Node) list(ctx context.Context) (fence.GPUs, error) {
 	count, err := timed.Start(n.driver.Count).Wait(ctx)
 	if err != nil {
 		return nil, err
@@ -61,53 +49,27 @@ func (n *Node) list(ctx context.Context) (listing, error) {
 	for i := range calls {
 		calls[i] = timed.Start(func() (GPU, error) { return n.describe(i) })
 	}
-	gpus := make(listing, count)
+	gpus := make(fence.GPUs, count)
 	for i, call := range calls {
-		gpus[i].index = i
-		gpus[i].GPU, gpus[i].err = call.Wait(ctx)
+		gpu, err := call.Wait(ctx)
+		gpus[i] = fence.GPU{Index: i, Device: gpu.Device, UUID: gpu.UUID, MIG: gpu.MIG, Err: err, Hidden: errors.Is(err, ErrFenced)}
 	}
 	return gpus, nil
-}
-
-func (l listing) find(device int) (listed, bool) {
-	i := slices.IndexFunc(l, func(gpu listed) bool { return gpu.err == nil && gpu.Device == device })
-	if i < 0 {
-		return listed{}, false
-	}
-	return l[i], true
-}
-
-// troubles returns the errors of the GPUs that the driver could not even name.
-func (l listing) troubles() (errs []error) {
-	for _, gpu := range l {
-		if gpu.err != nil && !errors.Is(gpu.err, ErrFenced) {
-			errs = append(errs, gpu.err)
-		}
-	}
-	return errs
-}
-
-func (l listing) anyMIG() bool {
-	return slices.ContainsFunc(l, func(gpu listed) bool { return gpu.err == nil && gpu.MIG })
 }
 
 // guessPatience is how long one GPU may take to wake, before we look among the others.
 const guessPatience = 4 * time.Second
 
-var errNoSuchGPU = errors.New("the driver lists no such GPU")
-
-// likelyIndex guesses, without the driver, the index of a GPU in this process.
-func (n *Node) likelyIndex(device int, r *record) int {
-	files, _ := n.gpuFiles()
-	own, _ := n.probe(files, nil)
-	if r.Index != nil && !own.fenced() {
+// likelyIndex guesses, without the driver, a GPU's index in a process that has this fence.
+func likelyIndex(own fence.Fence, device int, r *record) int {
+	if r.Index != nil && !own.Exists() {
 		return *r.Index
 	}
-	return slices.Index(own.usable, device)
+	return slices.Index(own.Usable, device)
 }
 
 // locate has the driver describe a recorded GPU, so that it knows its UUID. It wakes other
-// GPUs only if the guess is wrong, and waits for none of them.
+// GPUs only if the guess is wrong or slow, and waits for none of them.
 func (n *Node) locate(device int, r *record) error {
 	if _, ok := n.described.Load(r.UUID); ok {
 		return nil
@@ -116,35 +78,42 @@ func (n *Node) locate(device int, r *record) error {
 	if err != nil {
 		return err
 	}
-	try := func(index int) error {
-		gpu, err := n.describe(index)
-		if errors.Is(err, ErrFenced) || err == nil && gpu.UUID != r.UUID {
-			return errNoSuchGPU
-		}
-		return err
-	}
 	answers, asked := make(chan error, count), map[int]bool{}
 	ask := func(index int) {
-		if index >= 0 && index < count && !asked[index] {
+		if index < count && !asked[index] {
 			asked[index] = true
-			go func() { answers <- try(index) }()
+			go func() { answers <- n.isAt(index, r.UUID) }()
 		}
 	}
-	ask(max(n.likelyIndex(device, r), 0))
-	err = errNoSuchGPU
-	for heard, patience := 0, time.After(guessPatience); heard < count; {
+	files, _ := fence.ListFiles(n.root) // without them, the guess is 0
+	ask(max(likelyIndex(n.ownFence(files), device, r), 0))
+
+	err = fence.ErrNoSuchGPU
+	patience := time.After(guessPatience)
+	for heard := 0; heard < count; {
 		select {
 		case answer := <-answers:
-			if heard++; answer == nil {
+			heard++
+			if answer == nil {
 				return nil
-			} else if !errors.Is(answer, errNoSuchGPU) {
+			}
+			if !errors.Is(answer, fence.ErrNoSuchGPU) {
 				err = answer
 			}
 		case <-patience:
 		}
-		for i := range count {
-			ask(i)
+		for index := range count {
+			ask(index)
 		}
+	}
+	return err
+}
+
+// isAt returns nil if the driver has that GPU at that index.
+func (n *Node) isAt(index int, uuid string) error {
+	gpu, err := n.describe(index)
+	if errors.Is(err, ErrFenced) || (err == nil && gpu.UUID != uuid) {
+		return fence.ErrNoSuchGPU
 	}
 	return err
 }

@@ -1,5 +1,7 @@
 package cmode
 
+import "gpu_cmode/internal/rundir"
+
 // What the tests need beyond the exported names. They are in package cmode_test, since the
 // mock imports this one.
 
@@ -16,20 +18,22 @@ func (n *Node) SetAccess(access func(path string, mode uint32) error) { n.access
 
 // BeforeWrite has guard run before each change of a file. An error from it prevents the change.
 func (n *Node) BeforeWrite(guard func(path string) error) {
-	plain := n.state
-	n.state.rename = func(from, to string) error {
-		if err := guard(to); err != nil {
-			return err
-		}
-		return plain.rename(from, to)
-	}
-	n.state.unlink = func(path string) error {
+	n.write = func(path string, content rundir.Content) error {
 		if err := guard(path); err != nil {
 			return err
 		}
-		return plain.unlink(path)
+		return rundir.Write(path, content)
+	}
+	n.remove = func(path string) error {
+		if err := guard(path); err != nil {
+			return err
+		}
+		return rundir.Remove(path)
 	}
 }
 
 // ParseRecord returns a record in a form that encoding/json can write again.
-func ParseRecord(data []byte) (any, error) { return parseRecord(data) }
+func ParseRecord(data []byte) (any, error) {
+	var r record
+	return &r, rundir.Decode(data, &r)
+}

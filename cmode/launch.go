@@ -2,38 +2,36 @@ package cmode
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"os"
 	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
 	"time"
 
+	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/mps"
+	"gpu_cmode/internal/rundir"
 	"gpu_cmode/internal/timed"
 )
 
-// Launch is a step whose tasks are in their cgroups, and wait to run.
-type Launch struct {
-	Step
-	Grant   Grant
-	Request Request
-	Tasks   []*Task
-	// Keep gets the step's lock before the first claim, and must pass it to slurmstepd. If
-	// it is nil, Step.Folder must be locked already.
-	Keep func(lock *os.File) error
-	// Pipes is the CUDA_MPS_PIPE_DIRECTORY that the step has inherited.
-	Pipes string
+// Tasks is the way to a step's tasks, which are in their cgroups and wait to run.
+type Tasks interface {
+	// Probe has each task try the files.
+	Probe(paths []string) []fence.Answer
+	// SetDeadline tells them how long to wait from now on.
+	SetDeadline(time.Duration)
+	// PassLock gives the step's lock to slurmstepd, before the first claim.
+	PassLock(lock *os.File) error
+	// StartDaemon has one task start an MPS daemon, or see that one which has started answers.
+	StartDaemon(task int, daemon mps.Daemon, within time.Duration) (mps.Daemon, error)
 }
 
-// Task is one task of a Launch.
-type Task struct {
-	// Access returns the result of access(2) for each path, in the task. If it is nil,
-	// this process is the task.
-	Access func(paths []string) ([]error, error)
-	// Serve has the task start an MPS daemon, or see that one which has Started answers.
-	Serve func(mps.Daemon) (mps.Daemon, error)
-
-	// Node.Start sets the rest.
+// Result is the answer for one task.
+type Result struct {
 	Outcome
 	Err    error       // the task must not run
 	Got    Request     // with InForce
@@ -47,159 +45,163 @@ type Outcome struct {
 	Warning string // for the user, if some GPU of the task has no mode
 }
 
-// launching is one call of Start.
-type launching struct {
-	*Node
-	Launch
-	tasks      []*task
-	own, union fence // this process's, and what any task may use
-	gpus       listing
-	subject    string // of an error of choose; empty for each task's first GPU
-	unfenced   bool
-	seesOthers bool // the driver has other jobs' GPUs open for us
-}
-
-type task struct {
-	*Task
-	fence
-	gpus listing
-}
-
-const theGPUs = "the GPUs"
-
-func (t *task) firstGPU() string {
-	if len(t.usable) == 0 {
-		return theGPUs
-	}
-	return devicePath(t.usable[0])
-}
-
-// Claim is Start for a step whose one task is the calling process.
-func (n *Node) Claim(step Step, grant Grant, mode Mode) (Outcome, error) {
-	t := &Task{}
-	n.Start(Launch{Step: step, Grant: grant, Request: Request{Mode: mode}, Tasks: []*Task{t}})
-	return t.Outcome, t.Err
-}
-
-// Start puts each task's GPUs into the requested mode for as long as the step lives.
-// Without a request, it only mends them. Release puts back what has changed, also after an
-// error. Start reports whether the driver now has GPUs open that are not the job's.
-func (n *Node) Start(launch Launch) (seesOthers bool) {
-	l := &launching{Node: n, Launch: launch, subject: theGPUs}
-	err := l.probeAll()
-	shared := l.Grant.sharedBy(n.settings.slurm)
-	if err == nil && (l.Request.Mode == "" || shared != "") {
-		l.mendOwn()
-	}
-	if l.Request.Mode == "" {
-		l.joinInherited()
-		return false
-	}
-	if l.Request.Weak && shared != "" {
-		return false
-	}
-
-	timeout := n.settings.Timeout
-	if l.ID == externStep {
-		timeout = n.endTimeout() // slurmstepd itself waits, and no cancel can end that
-	}
-	ctx, stop := limit(timeout)
+// StartTasks is the function behind promise 1. It puts each task's GPUs into the requested mode
+// for as long as the step lives or, without a request, only repairs them. Release puts back what
+// has changed, also after an error. A step that has a Folder must hold its lock already.
+//
+// It also reports whether the driver now has GPUs open that are not the job's.
+func (n *Node) StartTasks(step Step, grant Grant, request Request, tasks Tasks) (results []Result, opensOthers bool) {
+	facts, factsErr := n.gatherFacts(step, grant, tasks)
+	limit := n.limits.ofLaunch(step)
+	tasks.SetDeadline(limit.deadline())
+	ctx, stop := limit.start()
 	defer stop()
-	if err == nil {
-		err = cmp.Or(n.state.check(), l.checkLock())
+
+	sharedBy := grant.sharedBy(n.settings.slurm)
+	if request.Mode == "" || sharedBy != "" {
+		n.repairBefore(step, facts)
 	}
-	if err == nil {
-		err = l.choose(ctx)
+	if request.Mode == "" || (request.Weak && sharedBy != "") {
+		return n.withInheritedDaemon(make([]Result, len(facts.Tasks)), step, grant, facts), false
 	}
-	if err != nil {
-		for _, t := range l.tasks {
-			l.fail(t, cmp.Or(l.subject, t.firstGPU()), err)
-		}
-		return l.unfenced
+	if err := cmp.Or(n.dir.Check(), n.checkLock(step), factsErr); err != nil {
+		return slices.Repeat([]Result{refusal(request, fence.TheGPUs, err)}, len(facts.Tasks)), false
 	}
-	if ctx.Err() != nil { // some GPU hangs, and the others have waited for it
-		ctx, stop = timed.Limit(min(timeout/10, 2*time.Second), lateError(timeout))
+
+	if len(fence.Union(facts.Tasks).Usable) > 0 {
+		facts.GPUs, facts.DriverErr = n.list(ctx)
+	}
+	choice := fence.Choose(facts)
+	if ctx.Err() != nil {
+		ctx, stop = limit.startOvertime()
 		defer stop()
 	}
-	groups := l.groups()
-	l.claimAll(ctx, groups, shared)
-	if l.Request.MPS {
-		l.serveAll(groups)
-	} else if l.Request.Weak {
-		l.joinInherited()
+	results = n.startGroups(ctx, choice, tasks, order{
+		step:     step,
+		request:  request,
+		sharedBy: sharedBy,
+		unfenced: choice.Unfenced,
+		folder:   sync.OnceValues(func() (string, error) { return n.lockFolder(step, tasks) }),
+	})
+	if request.Weak {
+		results = n.withInheritedDaemon(results, step, grant, facts)
 	}
-	return l.seesOthers
+	return results, choice.OpensOthers
 }
 
-// probeAll learns the fences. It leaves out of l.tasks a task that cannot answer.
-func (l *launching) probeAll() error {
-	files, devErr := l.gpuFiles()
-	var err error
-	l.own, err = l.probe(files, nil)
-	for _, asker := range l.Tasks {
-		t := &task{Task: asker}
-		var unanswered error
-		if t.fence, unanswered = l.probe(files, t.Access); devErr != nil || unanswered != nil {
-			l.fail(t, theGPUs, cmp.Or(devErr, unanswered))
-			continue
-		}
-		l.tasks = append(l.tasks, t)
-		l.union.usable = append(l.union.usable, t.usable...)
-		l.union.denied = append(l.union.denied, t.denied...)
-		l.union.otherVendor = l.union.otherVendor || t.otherVendor
-	}
-	slices.Sort(l.union.usable)
-	l.union.usable = slices.Compact(l.union.usable)
-	return cmp.Or(devErr, err)
+// order is what holds for all of a step's claims.
+type order struct {
+	step     Step
+	request  Request
+	sharedBy string // the variable that shows other jobs may use the same GPUs
+	unfenced bool
+	folder   func() (string, error) // makes and locks the step's, at the first call
 }
 
-func (l *launching) checkLock() error {
-	if l.Keep == nil && (!isStepFolder(l.Folder) || !l.state.alive(l.Folder)) {
-		return errors.New("the step holds no lock under " + l.state.dir + ": slurmd's log says why")
+func (n *Node) checkLock(step Step) error {
+	if step.Folder != "" && (!rundir.IsStepName(step.Folder) || !n.isLive(step.Folder)) {
+		return n.noLock()
 	}
 	return nil
 }
 
-// fail keeps a task from running, unless the error only says that there is no mode to set.
-func (l *launching) fail(t *task, subject string, err error) {
-	t.gpus, t.Outcome = nil, Outcome{}
-	var harmless noMode
-	switch {
-	case l.Request.Mode == "":
-	case !errors.As(err, &harmless) || l.Request.MPS && harmless != errOtherVendor:
-		t.Err = fmt.Errorf("cannot set %s to %s: %w", subject, l.Request, err)
-	case !l.Request.Weak:
-		t.Warning = fmt.Sprintf("mode %s is not set: %v", l.Request, err)
+func (n *Node) noLock() error {
+	return fmt.Errorf("the step holds no lock under %s: slurmd's log says why", n.dir)
+}
+
+func (n *Node) lockFolder(step Step, tasks Tasks) (string, error) {
+	if step.Folder != "" {
+		return step.Folder, nil
 	}
+	folder, err := n.Begin(step)
+	if err != nil {
+		return "", err
+	}
+	return folder, n.dir.CreateStep(folder, tasks.PassLock)
 }
 
 // group is the tasks that have the same GPUs.
 type group struct {
-	tasks      []*task
-	whole, mig []int  // in device order
-	owner      string // the folder of the step, this one or an outer, whose daemon is to serve them
+	tasks    []int
+	gpus     fence.GPUs
+	overlaps bool // another group has some of them
 }
 
-func (l *launching) groups() (groups []*group) {
-	for _, t := range l.tasks {
-		g := &group{}
-		for _, gpu := range t.gpus {
-			if gpu.MIG {
-				g.mig = append(g.mig, gpu.Device)
-			} else {
-				g.whole = append(g.whole, gpu.Device)
+func groupsOf(choice fence.Choice) (groups []group) {
+	for task, chosen := range choice.Tasks {
+		if chosen.Err != nil {
+			continue
+		}
+		i := slices.IndexFunc(groups, func(g group) bool { return slices.Equal(g.gpus, chosen.GPUs) })
+		if i < 0 {
+			i, groups = len(groups), append(groups, group{gpus: chosen.GPUs})
+		}
+		groups[i].tasks = append(groups[i].tasks, task)
+	}
+	for i := range groups {
+		for j := range groups {
+			if i != j && len(groups[i].gpus.Among(groups[j].gpus.Devices())) > 0 {
+				groups[i].overlaps = true
 			}
 		}
-		// Every process takes its locks in this order, so none can wait for another in a circle.
-		slices.Sort(g.whole)
-		slices.Sort(g.mig)
-		same := func(other *group) bool { return slices.Equal(g.whole, other.whole) && slices.Equal(g.mig, other.mig) }
-		if i := slices.IndexFunc(groups, same); i >= 0 {
-			g = groups[i]
-		} else if len(t.gpus) > 0 {
-			groups = append(groups, g)
-		}
-		g.tasks = append(g.tasks, t)
 	}
 	return groups
+}
+
+// startGroups works on all groups at once, so that a GPU's fault fails only the tasks that have it.
+func (n *Node) startGroups(ctx context.Context, choice fence.Choice, tasks Tasks, o order) []Result {
+	groups := groupsOf(choice)
+	calls := make([]*timed.Call[Result], len(groups))
+	for i, g := range groups {
+		calls[i] = timed.Start(func() (Result, error) { return n.startGroup(ctx, o, g, tasks), nil })
+	}
+	results := make([]Result, len(choice.Tasks))
+	for task, chosen := range choice.Tasks {
+		if chosen.Err != nil {
+			results[task] = refusal(o.request, chosen.Subject, chosen.Err)
+		}
+	}
+	for i, g := range groups {
+		result, _ := calls[i].Wait(context.Background()) // startGroup keeps to ctx itself
+		for _, task := range g.tasks {
+			results[task] = result
+		}
+	}
+	return results
+}
+
+func (n *Node) startGroup(ctx context.Context, o order, g group, tasks Tasks) Result {
+	var subject atomic.Value // the GPU being worked on, since a call that hangs returns no error
+	subject.Store(fence.TheGPUs)
+	got, err := timed.Start(func() (claimed, error) {
+		return n.claimGPUs(o, g, func(working string) { subject.Store(working) })
+	}).Wait(ctx)
+	if err != nil {
+		return refusal(o.request, subject.Load().(string), err)
+	}
+
+	result := Result{Got: Request{Mode: got.mode, MPS: o.request.MPS}, Paths: fence.Paths(g.gpus.Whole().Devices())}
+	result.InForce = len(result.Paths) > 0
+	if mig := fence.Paths(g.gpus.WithMIG().Devices()); len(mig) > 0 && !o.request.Weak {
+		result.Warning = fmt.Sprintf("mode %s is not set on %s: a MIG instance has no compute mode", o.request, strings.Join(mig, ", "))
+	}
+	if o.request.MPS {
+		if result.Client, err = n.startDaemon(ctx, o, g, got, tasks); err != nil {
+			return refusal(o.request, result.Paths[0], err)
+		}
+	}
+	return result
+}
+
+// refusal keeps a task from running, unless the error only says that there is no mode to set.
+func refusal(request Request, subject string, err error) Result {
+	var noMode fence.NoMode
+	harmless := errors.As(err, &noMode) && (!request.MPS || noMode == fence.ErrOtherVendor)
+	switch {
+	case !harmless:
+		return Result{Err: fmt.Errorf("cannot set %s to %s: %w", subject, request, err)}
+	case request.Weak:
+		return Result{}
+	}
+	return Result{Outcome: Outcome{Warning: fmt.Sprintf("mode %s is not set: %v", request, err)}}
 }

@@ -1,33 +1,53 @@
 package cmode
 
 import (
+	"cmp"
+	"errors"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 
 	"gpu_cmode/internal/mps"
 )
 
-// memory is what this process has claimed and started. With it, a release needs no file.
+// memory is what this process has claimed and started. It serves to rebuild a missing record.
 type memory struct {
 	mu      sync.Mutex
+	ending  []string // the steps that it is releasing: a folder, or the prefix of one
 	gpus    map[int]remembered
 	folders map[string]*os.File // of the other claims: a lock can be tested after its folder's removal
 	daemons []mps.Daemon
-	stops   sync.Map // a step's folder to the one call that stops its daemons
 }
 
+// remembered is a GPU's record as this process wrote it.
 type remembered struct {
-	record
-	ours claim
+	record record
+	ours   claim
 }
 
-// add notes a claim before it is recorded. It returns false if the release has begun.
-func (m *memory) add(s state, device int, r *record, ours claim) bool {
+// merge returns the record to go on with, when the one on file does not have our claim. Then it
+// is nil, or a later step has made it anew and taken our mode for the one to restore.
+func (known remembered) merge(onFile *record) *record {
+	merged := known.record
+	merged.Claims = slices.Clone(merged.Claims)
+	if onFile != nil {
+		merged.Claims = append(slices.DeleteFunc(merged.Claims, func(c claim) bool { return onFile.mentions(c.Folder) }), onFile.Claims...)
+	}
+	return &merged
+}
+
+// writeClaim stores a record that has our claim, and then remembers it. A release that begins
+// meanwhile sees both or neither.
+func (n *Node) writeClaim(device int, r *record, ours claim) error {
+	m := &n.memory
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if s.isEnding(ours.Folder) {
-		return false
+	if m.endingHas(ours.Folder) {
+		return errors.New("the step has ended")
+	}
+	if err := n.store(device, r); err != nil {
+		return err
 	}
 	if m.gpus == nil {
 		m.gpus, m.folders = map[int]remembered{}, map[string]*os.File{}
@@ -35,25 +55,57 @@ func (m *memory) add(s state, device int, r *record, ours claim) bool {
 	m.gpus[device] = remembered{*r, ours}
 	for _, c := range r.Claims {
 		if c.Folder != ours.Folder && m.folders[c.Folder] == nil {
-			m.folders[c.Folder], _ = s.open(c.Folder)
+			m.folders[c.Folder], _ = n.dir.OpenStep(c.Folder) // without it, the folder's name must do
 		}
 	}
-	return true
+	return nil
 }
 
-// ending returns the GPUs whose claims this process is releasing, each with only the other
-// claims that are still live.
-func (m *memory) ending(s state) map[int]*remembered {
+func (m *memory) openFolder(name string) *os.File {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	gpus := map[int]*remembered{}
-	for device, gpu := range m.gpus {
-		gpu.Claims = slices.DeleteFunc(slices.Clone(gpu.Claims), func(c claim) bool {
-			return m.folders[c.Folder] == nil || !isLocked(m.folders[c.Folder])
-		})
-		if s.isEnding(gpu.ours.Folder) {
-			gpus[device] = &gpu
+	return m.folders[name]
+}
+
+func (m *memory) beginRelease(step Step) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.ending = append(m.ending, cmp.Or(step.Folder, step.prefix()))
+}
+
+func (m *memory) isEnding(folder string) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.endingHas(folder)
+}
+
+func (m *memory) endingHas(folder string) bool {
+	prefix := folder[:strings.LastIndexByte(folder, '.')+1]
+	return slices.Contains(m.ending, folder) || slices.Contains(m.ending, prefix)
+}
+
+// endingGPUs returns the GPUs whose claims this process is releasing.
+func (m *memory) endingGPUs() map[int]remembered {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	gpus := map[int]remembered{}
+	for device, known := range m.gpus {
+		if m.endingHas(known.ours.Folder) {
+			gpus[device] = known
 		}
 	}
 	return gpus
+}
+
+func (m *memory) addDaemon(daemon mps.Daemon) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.daemons = append(m.daemons, daemon)
+}
+
+// daemonsIn returns the daemons that this process has recorded in a step's folder.
+func (m *memory) daemonsIn(dir string) []mps.Daemon {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(m.daemons), func(d mps.Daemon) bool { return d.Dir != dir })
 }

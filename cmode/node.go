@@ -1,14 +1,11 @@
 package cmode
 
 import (
-	"context"
-	"fmt"
 	"sync"
-	"time"
 
 	"golang.org/x/sys/unix"
 
-	"gpu_cmode/internal/timed"
+	"gpu_cmode/internal/rundir"
 )
 
 // Node is the GPUs of this host and the claims on them.
@@ -18,11 +15,16 @@ import (
 // process that ends with one step or one command.
 type Node struct {
 	settings Settings
+	limits   limits
 	driver   Driver
 	log      func(line string)
 	root     string
-	state    state
-	access   func(path string, mode uint32) error
+	dir      rundir.Dir
+
+	// Tests replace these, to play the fence and to stop a process at each change of a file.
+	access func(path string, mode uint32) error
+	write  func(path string, content rundir.Content) error
+	remove func(path string) error
 
 	described sync.Map // the UUIDs that the driver has named
 	memory    memory
@@ -33,28 +35,13 @@ type Node struct {
 func NewNode(root string, settings Settings, driver Driver, log func(line string)) *Node {
 	return &Node{
 		settings: settings,
+		limits:   limitsFor(settings.Timeout, settings.slurm),
 		driver:   driver,
 		log:      log,
 		root:     root,
-		state:    newState(root + "/run/gpu_cmode"),
+		dir:      rundir.Under(root),
 		access:   unix.Access,
+		write:    rundir.Write,
+		remove:   rundir.Remove,
 	}
-}
-
-// lateError is also for the wait for a GPU's lock: only the driver keeps a holder that long.
-type lateError time.Duration
-
-func (e lateError) Error() string {
-	return fmt.Sprintf("the driver did not answer within %gs", time.Duration(e).Seconds())
-}
-
-func (lateError) Unwrap() error { return context.DeadlineExceeded }
-
-func limit(timeout time.Duration) (ctx context.Context, stop func()) {
-	return timed.Limit(timeout, lateError(timeout))
-}
-
-// startCall starts work that has no result.
-func startCall(work func() error) *timed.Call[struct{}] {
-	return timed.Start(func() (struct{}, error) { return struct{}{}, work() })
 }

@@ -1,9 +1,9 @@
 package cmode
 
 import (
-	"errors"
 	"fmt"
-	"io/fs"
+
+	"gpu_cmode/internal/rundir"
 )
 
 // note carries what only a job's prolog can see to the job's steps: its request and its
@@ -14,11 +14,14 @@ type note struct {
 	GPUs    string `json:"gpus"`
 }
 
-func (s state) notePath(job uint32, weak bool) string {
-	if weak {
-		return fmt.Sprintf("%s/default%d", s.dir, job)
+// Valid implements rundir.Content.
+func (n *note) Valid() bool { return n.Mode.valid() }
+
+func (n *Node) notePath(job uint32, isDefault bool) string {
+	if isDefault {
+		return n.dir.File(fmt.Sprint("default", job))
 	}
-	return fmt.Sprintf("%s/job%d", s.dir, job)
+	return n.dir.File(fmt.Sprint("job", job))
 }
 
 // Note records a job-wide request. The caller must know that no other job can share the
@@ -30,44 +33,34 @@ func (n *Node) NoteDefault(job uint32, grant Grant, mode Mode) error {
 	return n.note(job, grant, mode, true)
 }
 
-func (n *Node) note(job uint32, grant Grant, mode Mode, weak bool) error {
-	if err := n.state.create(); err != nil {
+func (n *Node) note(job uint32, grant Grant, mode Mode, isDefault bool) error {
+	if err := n.dir.Create(); err != nil {
 		return err
 	}
-	return n.state.write(n.state.notePath(job, weak), note{recordVersion, mode, grant.list})
+	return n.write(n.notePath(job, isDefault), &note{rundir.Version, mode, grant.list})
 }
 
 // Noted returns what the prolog has left for a step, if anything, with the job's GPUs.
 func (n *Node) Noted(step Step) (Grant, Request, error) {
-	for _, weak := range []bool{false, true} {
-		path := n.state.notePath(step.Job, weak)
-		data, err := read(path)
-		if errors.Is(err, fs.ErrNotExist) || !weak && step.ID != externStep {
-			continue
+	if step.ID == externStep {
+		if grant, request, err := n.readNote(step.Job, false); err != nil || request.Mode != "" {
+			return grant, request, err
 		}
-		if err := n.state.check(); err != nil {
-			return Grant{}, Request{}, err
-		}
-		var noted note
-		if err == nil {
-			err = decode(data, &noted)
-		}
-		if err == nil && !noted.Mode.valid() {
-			err = errDamaged
-		}
-		if err != nil {
-			return Grant{}, Request{}, fmt.Errorf("cannot read %s: %w; the job's epilog removes it", path, err)
-		}
-		return Grant{list: noted.GPUs}, Request{Mode: noted.Mode, Weak: weak}, nil
 	}
-	return Grant{}, Request{}, nil
+	return n.readNote(step.Job, true)
 }
 
-// ClaimNoted is Claim for an extern step, with the request that Note recorded, if any.
-func (n *Node) ClaimNoted(step Step) (Outcome, error) {
-	grant, request, err := n.Noted(step)
-	if err != nil || request.Mode == "" || request.Weak {
-		return Outcome{}, err
+func (n *Node) readNote(job uint32, isDefault bool) (Grant, Request, error) {
+	var noted note
+	found, readErr := rundir.Read(n.notePath(job, isDefault), &noted)
+	if !found && readErr == nil {
+		return Grant{}, Request{}, nil
 	}
-	return n.Claim(step, grant, request.Mode)
+	if err := n.dir.Check(); err != nil {
+		return Grant{}, Request{}, err
+	}
+	if readErr != nil {
+		return Grant{}, Request{}, fmt.Errorf("%w; the job's epilog removes it", readErr)
+	}
+	return Grant{list: noted.GPUs}, Request{Mode: noted.Mode, Weak: isDefault}, nil
 }

@@ -1,12 +1,11 @@
 package cmode
 
 import (
-	"encoding/json"
-	"errors"
-)
+	"fmt"
+	"slices"
 
-// recordVersion changes only with a migration: sites upgrade while jobs run.
-const recordVersion = 1
+	"gpu_cmode/internal/rundir"
+)
 
 // record is what the node remembers of one GPU, from before its first change until it
 // is restored.
@@ -24,6 +23,9 @@ type record struct {
 	Failure string `json:"failure,omitempty"`
 	// Claims keeps a dead claim until the GPU has been brought to the mode that follows it.
 	Claims []claim `json:"claims"`
+
+	// noFile says that the record's file is not ours to touch: it cannot be read, or trusted.
+	noFile bool
 }
 
 type claim struct {
@@ -35,7 +37,7 @@ type claim struct {
 	Guest bool `json:"guest,omitempty"`
 }
 
-func (c claim) request() Request { return Request{c.Mode, c.MPS, c.Weak} }
+func (c claim) request() Request { return Request{Mode: c.Mode, MPS: c.MPS, Weak: c.Weak} }
 
 // rank is higher for the claim that wins.
 func (c claim) rank() int {
@@ -56,36 +58,54 @@ func (r *record) wanted(live []claim) Mode {
 	return mode
 }
 
-var (
-	errNewer   = errors.New("it was written by a newer gpu_cmode")
-	errDamaged = errors.New("it is damaged")
-)
-
-// decode reads a versioned file into v.
-func decode(data []byte, v any) error {
-	var head struct {
-		Version int `json:"version"`
+// Valid implements rundir.Content.
+func (r *record) Valid() bool {
+	for _, c := range r.Claims {
+		if !c.Mode.valid() || !rundir.IsStepName(c.Folder) {
+			return false
+		}
 	}
-	switch err := json.Unmarshal(data, &head); {
-	case err == nil && head.Version > recordVersion:
-		return errNewer
-	case err != nil, head.Version != recordVersion, json.Unmarshal(data, v) != nil:
-		return errDamaged
-	}
-	return nil
+	return r.UUID != "" && r.Restore.valid() && (r.Confirmed == "" || r.Confirmed.valid())
 }
 
-func parseRecord(data []byte) (*record, error) {
-	var r record
-	if err := decode(data, &r); err != nil {
+// mentions reports whether a step has a claim in the record, which may be nil.
+func (r *record) mentions(folder string) bool {
+	return r != nil && slices.ContainsFunc(r.Claims, func(c claim) bool { return c.Folder == folder })
+}
+
+// lastAttemptHung reports whether a change has begun, and neither worked nor failed.
+func (r *record) lastAttemptHung() bool { return r.Confirmed == "" && r.Failure == "" }
+
+func (n *Node) recordPath(device int) string { return n.dir.File(fmt.Sprint("gpu", device)) }
+
+// recorded returns the GPUs that have a record.
+func (n *Node) recorded() ([]int, error) {
+	if err := n.dir.Check(); err != nil {
 		return nil, err
 	}
-	ok := r.UUID != "" && r.Restore.valid() && (r.Confirmed == "" || r.Confirmed.valid())
-	for _, c := range r.Claims {
-		ok = ok && c.Mode.valid() && isStepFolder(c.Folder)
+	return rundir.Numbered(string(n.dir), "gpu")
+}
+
+// load returns a GPU's record, or nil if it has none. It needs no lock to see a whole one.
+func (n *Node) load(device int) (*record, error) {
+	var r record
+	found, err := rundir.Read(n.recordPath(device), &r)
+	if err != nil {
+		return nil, fmt.Errorf("%w; once no job uses the GPU, remove the file and run gpu-cmode reset", err)
 	}
-	if !ok {
-		return nil, errDamaged
+	if !found {
+		return nil, nil
 	}
 	return &r, nil
+}
+
+// store makes the file agree with the record. One with no claims has no file.
+func (n *Node) store(device int, r *record) error {
+	switch {
+	case r.noFile:
+		return nil
+	case len(r.Claims) == 0:
+		return n.remove(n.recordPath(device))
+	}
+	return n.write(n.recordPath(device), r)
 }

@@ -1,124 +1,132 @@
 package cmode
 
 import (
-	"context"
+	"errors"
 	"fmt"
-	"maps"
 	"slices"
-	"time"
 
-	"golang.org/x/sys/unix"
-
-	"gpu_cmode/internal/timed"
+	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/rundir"
 )
 
-// within shortens a timeout so that Slurm, which drains the node after slurmLimit, never
-// does. Two such waits can follow each other: a job-wide claim and its undoing.
-func within(timeout, slurmLimit time.Duration) time.Duration {
-	if slurmLimit == 0 {
-		return timeout
-	}
-	return min(timeout, slurmLimit*2/5)
-}
-
-func (n *Node) endTimeout() time.Duration {
-	return within(n.settings.Timeout, n.settings.slurm.StepLimit)
-}
-
-// Deadlines returns how long a hook should wait for Start, Release and Mend. Each leaves
-// the worker time to report its own timeout.
-func (n *Node) Deadlines() (start, release, mend time.Duration) {
-	deadline := func(slurmLimit time.Duration) time.Duration {
-		return within(n.settings.Timeout, slurmLimit) + within(3*time.Second, slurmLimit/8)
-	}
-	return deadline(0), deadline(n.settings.slurm.StepLimit), deadline(n.settings.slurm.EpilogLimit)
-}
-
-// mending is the work on one GPU whose claims have died. Each GPU has its own, so that
-// one that hangs holds up no other.
-type mending struct {
-	device int
-	want   Mode
-	call   *timed.Call[struct{}]
-}
-
-func (n *Node) startMending(device int, r *record, work func() error) mending {
-	live, _ := n.state.split(r)
-	return mending{device, r.wanted(live), startCall(work)}
-}
-
-// mend settles a locked GPU, if it still has a dead claim.
-func (n *Node) mend(device int, unlock func()) error {
-	defer unlock()
-	r, err := n.state.load(device)
-	if _, dead := n.state.split(r); len(dead) == 0 {
-		return err
-	}
-	return n.settle(device, r, "")
-}
-
-func (n *Node) lockAndMend(device int) error {
-	unlock, err := n.state.lock(device, unix.LOCK_EX)
-	if err != nil {
-		return err
-	}
-	return n.mend(device, unlock)
-}
-
-func waitAll(ctx context.Context, work []mending) (failures []error) {
-	for _, m := range work {
-		if _, err := m.call.Wait(ctx); err != nil {
-			failures = append(failures, fmt.Errorf("cannot restore %s to %s: %w", devicePath(m.device), m.want, err))
-		}
-	}
-	return failures
-}
+// This file selects GPUs to put back: at a step's end, at a job's end, and before a step.
 
 // Release puts back the GPUs of a step that is ending, which it knows by its Folder or,
 // without one, by its numbers. It returns an error for each GPU that it leaves for later.
 func (n *Node) Release(step Step) (failures []error) {
-	ctx, stop := limit(n.endTimeout())
+	ctx, stop := n.limits.end.start()
 	defer stop()
-	n.state.end(step)
-	remembered := n.memory.ending(n.state)
-	daemons := n.startStopping(n.state.isEnding)
+	n.memory.beginRelease(step)
 
-	var work []mending
-	for _, device := range slices.Sorted(maps.Keys(remembered)) {
-		gpu := remembered[device]
-		work = append(work, mending{device, gpu.wanted(gpu.Claims), startCall(func() error { return n.restore(device, gpu) })})
+	var gpus []selected
+	folders := slices.DeleteFunc(n.dir.Steps(), func(folder string) bool { return !n.memory.isEnding(folder) })
+	known := n.memory.endingGPUs()
+	for device, gpu := range known {
+		gpus = append(gpus, n.selectGPU(device, &gpu.record))
+		folders = append(folders, gpu.ours.Folder)
 	}
-	devices, err := n.state.recorded()
+	devices, err := n.recorded()
 	if err != nil {
 		failures = append(failures, err)
 	}
 	for _, device := range devices {
-		// An unreadable record may well be another job's. The epilog reports it.
-		r, _ := n.state.load(device)
-		if remembered[device] == nil && r != nil && slices.ContainsFunc(r.Claims, func(c claim) bool { return n.state.isEnding(c.Folder) }) {
-			work = append(work, n.startMending(device, r, func() error { return n.lockAndMend(device) }))
+		r, _ := n.load(device) // one that cannot be read may well be another job's; the epilog reports it
+		if _, ok := known[device]; ok || r == nil {
+			continue
+		}
+		if slices.ContainsFunc(r.Claims, func(c claim) bool { return n.memory.isEnding(c.Folder) }) {
+			gpus = append(gpus, n.selectGPU(device, r))
 		}
 	}
-	failures = slices.Concat(failures, daemons(ctx), waitAll(ctx, work))
-	n.state.sweep()
-	return failures
+	slices.SortFunc(gpus, func(a, b selected) int { return a.device - b.device })
+
+	failures = append(failures, n.stopDaemons(folders)...)
+	return append(failures, n.startRestoring(gpus)(ctx)...)
 }
 
-// restore puts back a GPU that this process has claimed, whatever has become of the files.
-func (n *Node) restore(device int, gpu *remembered) error {
-	var r *record
-	if n.state.create() == nil {
-		if unlock, err := n.state.lock(device, unix.LOCK_EX); err == nil {
-			defer unlock()
-			r, _ = n.state.load(device)
+// Mend is a job's epilog: it puts back every GPU that has a dead claim, whoever's it was.
+// It returns an error for each GPU that it could not, and says whether to drain the node.
+//
+// Where the driver last hung over another job's claim, Mend tries again but does not wait.
+// Then background is not nil, and the caller calls it once the job no longer waits for the caller.
+func (n *Node) Mend(job uint32) (failures []error, drain bool, background func()) {
+	ctx, stop := n.limits.epilog.start()
+	defer stop()
+	devices, err := n.recorded()
+	if err == nil {
+		err = errors.Join(n.remove(n.notePath(job, false)), n.remove(n.notePath(job, true)))
+	}
+	if err != nil {
+		return []error{err}, false, nil
+	}
+	failures = n.stopDaemons(n.endedSteps())
+
+	var now, later []selected
+	for _, device := range devices {
+		r, err := n.load(device)
+		if err != nil {
+			failures = append(failures, err)
+		}
+		_, dead := n.split(r)
+		if len(dead) == 0 {
+			continue
+		}
+		gpu := n.selectGPU(device, r)
+		gpu.ifFree = !slices.ContainsFunc(dead, func(c claim) bool { return c.Job == job })
+		switch {
+		case !gpu.ifFree || !r.lastAttemptHung() || n.settings.Drain:
+			now = append(now, gpu)
+		case !n.isBusy(device):
+			n.log(fmt.Sprintf("end of %s: %s (%s): trying again to restore %s, in the background",
+				dead[len(dead)-1], r.UUID, fence.Path(device), gpu.want))
+			later = append(later, gpu)
 		}
 	}
-	if r.mentions(gpu.ours.Folder) {
-		return n.settle(device, r, "")
+	if len(later) > 0 {
+		wait := n.startRestoring(later)
+		background = func() {
+			ctx, stop := n.limits.full.start()
+			defer stop()
+			wait(ctx)
+		}
 	}
-	why := "end of " + gpu.ours.String()
-	n.log(fmt.Sprintf("%s: %s has no record of its claim on %s: restoring from memory", why, n.state.dir, devicePath(device)))
-	_ = n.stopDaemons(gpu.ours.Folder) // Release reports it
-	live, _ := n.state.split(r)
-	return n.change(device, &gpu.record, gpu.wanted(append(live, gpu.Claims...)), why)
+	failures = append(failures, n.startRestoring(now)(ctx)...)
+	return failures, n.settings.Drain && len(failures) > 0, background
+}
+
+// isBusy reports whether a process has the GPU's lock. It will settle the GPU, or is stuck.
+func (n *Node) isBusy(device int) bool {
+	unlock, err := rundir.TryLock(n.recordPath(device))
+	if err == nil {
+		unlock()
+	}
+	return err != nil
+}
+
+// repairBefore puts back what earlier steps have left on the GPUs of a step that claims none.
+// It touches the driver only if there is something, and the step runs whatever happens.
+func (n *Node) repairBefore(step Step, facts fence.Facts) {
+	var gpus []selected
+	var folders []string
+	devices, _ := n.recorded()
+	for _, device := range devices {
+		r, _ := n.load(device)
+		_, dead := n.split(r)
+		if len(dead) == 0 || !facts.Includes(device, likelyIndex(facts.Worker, device, r), step.ID == externStep) {
+			continue
+		}
+		gpus = append(gpus, n.selectGPU(device, r))
+		for _, c := range dead {
+			folders = append(folders, c.Folder)
+		}
+	}
+	if len(gpus) == 0 {
+		return
+	}
+	ctx, stop := n.limits.end.start() // never longer than the launch's own limit, which has begun
+	defer stop()
+	failures := n.stopDaemons(folders)
+	for _, err := range append(failures, n.startRestoring(gpus)(ctx)...) {
+		n.log(fmt.Sprintf("before %s: %v", step, err))
+	}
 }

@@ -38,12 +38,6 @@ func (s Settings) Request(text string) (Request, error) {
 	return request, nil
 }
 
-// Permit returns the mode that a user's text asks for, if the site allows it.
-func (s Settings) Permit(text string) (Mode, error) {
-	request, err := s.Request(text)
-	return request.Mode, err
-}
-
 func parseRequest(text string, choices []string) (Request, error) {
 	if strings.ToLower(text) == mpsName {
 		return Request{Mode: Exclusive, MPS: true}, nil

@@ -5,6 +5,7 @@ import (
 	"strconv"
 	"strings"
 
+	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/slurmconf"
 )
 
@@ -42,6 +43,8 @@ func (s Step) String() string {
 	return fmt.Sprintf("job %d step %s (%s)", s.Job, s.Name(), s.User)
 }
 
+const numberedDepth = 2
+
 // depth orders the steps of a job from the outside in.
 func (s Step) depth() int {
 	switch s.ID {
@@ -50,7 +53,7 @@ func (s Step) depth() int {
 	case batchStep, interactiveStep:
 		return 1
 	}
-	return 2
+	return numberedDepth
 }
 
 // Grant is what Slurm gave a step on this node.
@@ -59,6 +62,7 @@ type Grant struct {
 	instances int    // how many of them are MIG instances
 	shard     bool   // shardVar is set
 	mps       bool   // mpsVar is set
+	pipes     string // of an MPS daemon that the step has inherited
 }
 
 // Slurm sets these where other jobs may use the same GPU. But a job can also inherit them.
@@ -71,11 +75,14 @@ const (
 // Its list comes only from the variable that Slurm overwrites in this kind of step.
 func (s Step) Grant(env map[string]string) (Grant, bool) {
 	grant := Grant{
-		list: env["SLURM_JOB_GPUS"], shard: env[shardVar] != "", mps: env[mpsVar] != "",
+		list:  env["SLURM_JOB_GPUS"],
+		shard: env[shardVar] != "",
+		mps:   env[mpsVar] != "",
+		pipes: env[mps.PipesVar],
 		// A user who adds some only makes the step's whole GPUs fewer.
 		instances: strings.Count(env["CUDA_VISIBLE_DEVICES"], "MIG-"),
 	}
-	if s.depth() == 2 {
+	if s.depth() == numberedDepth {
 		grant.list = env["SLURM_STEP_GPUS"]
 	}
 	return grant, grant.list != ""

@@ -121,6 +121,17 @@ func (f Facts) judge(union Fence, fenced bool) Choice {
 		"gres.conf must list every GPU of the node", strings.Join(Paths(open), ", "), len(f.Granted)))
 }
 
+// Includes guesses, without the driver, whether a GPU is the step's. That is good enough for
+// a repair, which only gives a GPU the mode that it should have. The extern step has no list.
+func (f Facts) Includes(device, index int, isExtern bool) bool {
+	union := Union(f.Tasks)
+	hasAll := f.Constrained && (isExtern || len(union.Usable) <= len(f.Granted))
+	if f.Worker.Exists() || union.Exists() || hasAll {
+		return slices.Contains(union.Usable, device)
+	}
+	return slices.Contains(f.Granted, index)
+}
+
 // positionsFor returns how long Slurm's list must be to account for these device files. One
 // file can stand for several MIG instances.
 func (f Facts) positionsFor(devices []int) int {

@@ -136,3 +136,14 @@ func TestDriverIsLeftOpenOnlyWhereItHasJustTheJobsGPUs(t *testing.T) {
 	assert.True(t, Choose(Facts{Granted: []int{0}, Worker: all, Tasks: tasks(all), GPUs: gpus}).OpensOthers)
 	assert.True(t, Choose(Facts{Granted: []int{7}, Worker: all, Tasks: tasks(all), GPUs: gpus}).OpensOthers)
 }
+
+func TestRepairGuessesTheStepsGPUsWithoutTheDriver(t *testing.T) {
+	fenced := Facts{Granted: []int{0}, Worker: may(1, 2), Tasks: tasks(may(2))}
+	assert.True(t, fenced.Includes(2, 1, false))
+	assert.False(t, fenced.Includes(1, 0, false))
+
+	unfenced := Facts{Granted: []int{0}, Worker: all, Tasks: tasks(all)}
+	assert.True(t, unfenced.Includes(2, 0, false))
+	assert.False(t, unfenced.Includes(0, 1, false))
+	assert.True(t, Facts{Constrained: true, Worker: all, Tasks: tasks(all)}.Includes(0, 1, true), "a job with the whole node")
+}

@@ -11,20 +11,16 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"gpu_cmode/internal/timed"
 )
 
 const pollInterval = 2 * time.Millisecond
 
 // Start starts the daemon in the caller's cgroups, and returns it once it answers. Of one
 // that has started before, it only checks that it answers.
-func (d Daemon) Start(user User, timeout time.Duration, nvidiaPath []string) (Daemon, error) {
+func (d Daemon) Start(ctx context.Context, user User, nvidiaPath []string) (Daemon, error) {
 	if user.UID == 0 {
 		return d, errors.New("a daemon of root's would serve every user: submit the job as another user")
 	}
-	ctx, stop := timed.Limit(timeout, fmt.Errorf("the MPS daemon did not answer within %gs", timeout.Seconds()))
-	defer stop()
 	if d.PID != 0 {
 		if err := d.tell(ctx, "get_server_list", "", nvidiaPath); err != nil {
 			return d, cmp.Or(context.Cause(ctx), errors.New("the MPS daemon of the job's script no longer answers"))

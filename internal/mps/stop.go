@@ -1,7 +1,6 @@
 package mps
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -9,11 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"slices"
-	"strconv"
-	"strings"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"gpu_cmode/internal/timed"
 )
@@ -73,7 +68,7 @@ func (d Daemon) stop(timeout time.Duration, politely bool, nvidiaPath []string, 
 	if _, err := timed.Run(timeout/4, errors.New("it holds too much"), func() (any, error) { return nil, d.removeFolder(root) }); err != nil {
 		log(fmt.Sprintf("leaving %s for the administrator to remove: %v", d.Folder, err))
 	}
-	return ignoreMissing(os.Remove(d.recordPath()))
+	return d.forget()
 }
 
 // untraceable is for a program that runs as the user, but outside the job's cgroups. With a
@@ -85,48 +80,6 @@ func (d Daemon) untraceable() Daemon {
 	}
 	d.GID, d.Groups = gid, nil
 	return d
-}
-
-// processes returns the daemon and what it has started, with those of known that still
-// run. Only the daemon's descendants can be in its session. A process id is used again
-// once they have all ended, but not together with the user and the folder's random name.
-func (d Daemon) processes(known []*os.Process) []*os.Process {
-	found := slices.DeleteFunc(known, hasEnded)
-	entries, _ := os.ReadDir("/proc")
-	for _, entry := range entries {
-		pid, err := strconv.Atoi(entry.Name())
-		var info unix.Stat_t
-		if err != nil || d.PID == 0 || unix.Stat("/proc/"+entry.Name(), &info) != nil || info.Uid != d.UID ||
-			slices.ContainsFunc(found, func(p *os.Process) bool { return p.Pid == pid }) {
-			continue
-		}
-		// Before the checks: where the kernel can, this pins the process that they are about.
-		process, _ := os.FindProcess(pid)
-		if status(pid, "NSsid") == strconv.Itoa(d.PID) && d.isInEnvironment(pid) {
-			found = append(found, process)
-		} else {
-			_ = process.Release()
-		}
-	}
-	return found
-}
-
-func (d Daemon) isInEnvironment(pid int) bool {
-	environment, _ := os.ReadFile(fmt.Sprintf("/proc/%d/environ", pid))
-	return bytes.Contains(environment, []byte("="+d.Pipes()+"\x00"))
-}
-
-// status returns the last word of a line in /proc/PID/status. For an id, that is its value
-// in the job's own PID namespace.
-func status(pid int, key string) string {
-	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	_, rest, _ := strings.Cut(string(text), "\n"+key+":")
-	line, _, _ := strings.Cut(rest, "\n")
-	return line[strings.LastIndexAny(line, " \t")+1:]
-}
-
-func hasEnded(process *os.Process) bool {
-	return process.Signal(unix.Signal(0)) != nil || status(process.Pid, "State") == "(zombie)" && status(process.Pid, "Threads") == "1"
 }
 
 func ignoreMissing(err error) error {

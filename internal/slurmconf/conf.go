@@ -107,6 +107,9 @@ func (c *Conf) Node(name string) Node {
 // NoConsume reports whether the node has a GRES of which Slurm gives a step no list.
 func (n Node) NoConsume() bool { return strings.Contains(strings.ToLower(n.Gres), ":no_consume") }
 
+// MayShareGPUs reports whether the node may have a GRES by which jobs share a GPU.
+func (n Node) MayShareGPUs() bool { return n.Gres == "" || n.Count("shard")+n.Count("mps") > 0 }
+
 // Count returns how many of a kind of GRES the node has. Without Listed, 0 is none and
 // any other number is perhaps some.
 func (n Node) Count(kind string) (count int) {

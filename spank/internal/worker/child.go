@@ -7,6 +7,7 @@ import (
 	"fmt"
 
 	"gpu_cmode/internal/mps"
+	"gpu_cmode/internal/timed"
 )
 
 // An MPS daemon must start in a task's cgroups and mounts, where the step's worker is not.
@@ -48,7 +49,9 @@ func (w *worker) serveChild(step socket) {
 	line, _ := step.receive()
 	err := json.Unmarshal([]byte(line), &answer.Daemon)
 	if err == nil {
-		answer.Daemon, err = answer.Daemon.Start(w.user, w.settings.Timeout, w.settings.NvidiaPath)
+		ctx, stop := timed.Limit(w.settings.Timeout, fmt.Errorf("the MPS daemon did not answer within %gs", w.settings.Timeout.Seconds()))
+		defer stop()
+		answer.Daemon, err = answer.Daemon.Start(ctx, w.user, w.settings.NvidiaPath)
 	}
 	if err != nil {
 		answer.Error = err.Error()

@@ -1,0 +1,72 @@
+package cmode
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"gpu_cmode/internal/fence"
+)
+
+// gatherFacts asks Slurm's variables, its configuration and the kernel, but not the driver.
+func (n *Node) gatherFacts(step Step, grant Grant, tasks Tasks) (fence.Facts, error) {
+	files, filesErr := fence.ListFiles(n.root)
+	granted, listErr := parseList(grant.list)
+	facts := fence.Facts{
+		Granted:      granted,
+		Instances:    grant.instances,
+		Constrained:  n.settings.slurm.Constrained,
+		Worker:       n.ownFence(files),
+		WorkerInStep: step.depth() < numberedDepth || fence.IsCgroupV1(n.root),
+		HasNVIDIA:    fence.HasNVIDIA(n.root, files),
+	}
+	if n.settings.slurm.Listed {
+		facts.SlurmKnows = n.settings.slurm.Count("gpu")
+	}
+	for _, answer := range tasks.Probe(files.Paths()) {
+		facts.Tasks = append(facts.Tasks, files.Read(answer))
+	}
+	return facts, cmp.Or(filesErr, listErr)
+}
+
+func (n *Node) ownFence(files fence.Files) fence.Fence { return files.Read(n.probe(files.Paths())) }
+
+func (n *Node) probe(paths []string) (answer fence.Answer) {
+	for _, path := range paths {
+		answer = append(answer, n.access(n.root+path, unix.R_OK|unix.W_OK))
+	}
+	return answer
+}
+
+// maxList is less than what the hook passes on of a variable, so that a list which it
+// had to cut is never taken for a whole one.
+const maxList = 1000
+
+// parseList reads Slurm's list of GPUs, such as "0,2,3".
+func parseList(text string) ([]int, error) {
+	var positions []int
+	for field := range strings.SplitSeq(text, ",") {
+		n, err := strconv.ParseUint(field, 10, 16)
+		if err != nil || len(text) > maxList || slices.Contains(positions, int(n)) {
+			return nil, fmt.Errorf("cannot read Slurm's list of GPUs, %s", quote(text))
+		}
+		positions = append(positions, int(n))
+	}
+	return positions, nil
+}
+
+// Devices returns the path of each /dev/nvidiaN.
+func (n *Node) Devices() ([]string, error) {
+	files, err := fence.ListFiles(n.root)
+	return fence.Paths(files.Devices), err
+}
+
+// Vendors says whose GPUs the kernel sees, with or without NVIDIA's driver.
+func (n *Node) Vendors() (nvidia, other bool) {
+	files, _ := fence.ListFiles(n.root)
+	return fence.HasNVIDIA(n.root, files), len(files.Others) > 0
+}

@@ -1,0 +1,71 @@
+package cmode
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"gpu_cmode/internal/slurmconf"
+	"gpu_cmode/internal/timed"
+)
+
+// limit is the time for all that a hook waits for.
+type limit struct {
+	work  time.Duration
+	grace time.Duration // the hook waits this much longer, so that the worker can report its own timeout
+}
+
+// limits has every time limit of the work with GPUs.
+type limits struct {
+	full   limit // where Slurm sets none
+	end    limit // in slurmstepd, which no cancel can interrupt
+	epilog limit
+}
+
+// limitsFor shortens the site's timeout where Slurm would drain the node for it. Two waits can
+// follow each other: a job-wide claim and its undoing. So each gets two fifths of Slurm's limit.
+func limitsFor(timeout time.Duration, slurm slurmconf.Node) limits {
+	full := limit{work: timeout, grace: 3 * time.Second}
+	capped := func(slurms time.Duration) limit {
+		if slurms == 0 {
+			return full
+		}
+		return limit{work: min(full.work, slurms*2/5), grace: min(full.grace, slurms/20)}
+	}
+	return limits{full: full, end: capped(slurm.StepLimit), epilog: capped(slurm.EpilogLimit)}
+}
+
+func (l limits) ofLaunch(step Step) limit {
+	if step.ID == externStep {
+		return l.end // slurmstepd itself waits
+	}
+	return l.full
+}
+
+// ofDaemonStop leaves time for the restore that follows.
+func (l limits) ofDaemonStop() time.Duration { return min(l.end.work, l.epilog.work) / 2 }
+
+func (l limit) deadline() time.Duration { return l.work + l.grace }
+
+func (l limit) start() (ctx context.Context, stop func()) {
+	return timed.Limit(l.work, lateError(l.work))
+}
+
+// startOvertime lends part of the grace to GPUs that have had to wait for one that hangs.
+func (l limit) startOvertime() (ctx context.Context, stop func()) {
+	return timed.Limit(min(l.work/10, l.grace*2/3), lateError(l.work))
+}
+
+// Deadlines returns how long a hook should wait for a launch, Release and Mend.
+func (n *Node) Deadlines() (start, release, mend time.Duration) {
+	return n.limits.full.deadline(), n.limits.end.deadline(), n.limits.epilog.deadline()
+}
+
+// lateError is also for the wait for a GPU's lock: only the driver keeps a holder that long.
+type lateError time.Duration
+
+func (e lateError) Error() string {
+	return fmt.Sprintf("the driver did not answer within %gs", time.Duration(e).Seconds())
+}
+
+func (lateError) Unwrap() error { return context.DeadlineExceeded }

@@ -1,0 +1,39 @@
+package mps
+
+import (
+	"fmt"
+	"strings"
+)
+
+// Client is what a task needs in its environment.
+type Client struct {
+	Pipes string
+	// Visible, unless empty, replaces CUDA_VISIBLE_DEVICES: a client counts numbers within
+	// the daemon's GPUs, which Slurm does not.
+	Visible string
+	// Renames holds pairs of a name that Slurm may use and a UUID. Without a fence, only
+	// Slurm's own value tells which of the step's GPUs a task is bound to.
+	Renames []string
+}
+
+// Client returns the environment of a task that has these of the daemon's GPUs.
+func (d Daemon) Client(gpus []GPU) *Client {
+	c := &Client{Pipes: d.Pipes()}
+	if d.Unfenced || len(gpus) != len(d.GPUs) {
+		c.Visible = uuids(gpus)
+	}
+	for _, gpu := range gpus {
+		if d.Unfenced {
+			c.Renames = append(c.Renames, fmt.Sprint(gpu.Index), gpu.UUID, gpu.UUID, gpu.UUID)
+		}
+	}
+	return c
+}
+
+func uuids(gpus []GPU) string {
+	var names []string
+	for _, gpu := range gpus {
+		names = append(names, gpu.UUID)
+	}
+	return strings.Join(names, ",")
+}

@@ -1,0 +1,75 @@
+package mps
+
+import (
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func daemon(dir string, devices ...int) Daemon {
+	var gpus []GPU
+	for _, device := range devices {
+		gpus = append(gpus, GPU{Device: device, Index: device, UUID: "GPU-" + string(rune('a'+device))})
+	}
+	d := New(dir, 7, gpus, false)
+	d.UID, d.PID = 1004, 4242
+	return d
+}
+
+func TestProcessIsTheDaemonsOnlyWithItsUserSessionAndFolder(t *testing.T) {
+	d := daemon("", 0)
+	with := func(entries ...string) func() []string { return func() []string { return entries } }
+	ours := with("PATH=/bin", PipesVar+"="+d.Pipes())
+	for name, c := range map[string]struct {
+		process
+		owned bool
+	}{
+		"the daemon":                 {process{1004, "4242", ours}, true},
+		"a client":                   {process{1004, "4243", ours}, false},
+		"another user's":             {process{1005, "4242", ours}, false},
+		"the id has been used again": {process{1004, "4242", with("PATH=/bin")}, false},
+		"and by another daemon":      {process{1004, "4242", with(PipesVar + "=" + daemon("", 0).Pipes())}, false},
+		"a folder that starts alike": {process{1004, "4242", with(PipesVar + "=" + d.Pipes() + "2")}, false},
+	} {
+		assert.Equal(t, c.owned, d.owns(c.process), name)
+	}
+	d.PID = 0
+	assert.False(t, d.owns(process{1004, "0", ours}), "a daemon that never started")
+}
+
+func TestRecordMayNameOnlyAFolderThatWeMake(t *testing.T) {
+	for folder, valid := range map[string]bool{
+		"/dev/shm/gpu_cmode.7.0123456789abcdef":               true,
+		"/dev/shm/gpu_cmode.7.0000000000000001":               true,
+		"/dev/shm/gpu_cmode.7.0123456789abcdef/pipes":         false,
+		"/dev/shm/gpu_cmode.7.0123456789abcdef/../../../home": false,
+		"/dev/shm/gpu_cmode.link/x":                           false,
+		"/home/alice":                                         false,
+		"":                                                    false,
+	} {
+		d := daemon("", 0)
+		d.Folder = folder
+		assert.Equal(t, valid, d.Valid(), folder)
+	}
+	roots, empty := daemon("", 0), daemon("")
+	roots.UID = 0
+	assert.False(t, roots.Valid())
+	assert.False(t, empty.Valid())
+}
+
+func TestRecordThatCannotBeReadIsKeptAndReported(t *testing.T) {
+	dir := t.TempDir()
+	good, bad := daemon(dir, 0), daemon(dir, 1)
+	require.NoError(t, good.save())
+	bad.Version = 99
+	require.NoError(t, bad.save())
+	for _, cause := range []string{"it was written by a newer gpu_cmode", "it is damaged"} {
+		daemons, err := List(dir)
+		assert.Equal(t, []Daemon{good}, daemons)
+		assert.ErrorContains(t, err, dir+"/mps1: "+cause)
+		require.NoError(t, bad.forget())
+		require.NoError(t, os.Truncate(dir+"/mps1", 40))
+	}
+}

@@ -1,0 +1,77 @@
+package mps
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// process is what /proc says of a process.
+type process struct {
+	uid     uint32
+	session string
+	// environment is read only if it matters: for a process that is stuck, the read can hang.
+	environment func() []string
+}
+
+// owns is the proof that a process is the daemon, or something that it has started. Only the
+// daemon's descendants can be in its session. That id is used again once they have all ended,
+// but not together with the user and the folder's random name.
+func (d Daemon) owns(p process) bool {
+	if d.PID == 0 || p.uid != d.UID || p.session != strconv.Itoa(d.PID) {
+		return false
+	}
+	return slices.ContainsFunc(p.environment(), func(entry string) bool { return strings.HasSuffix(entry, "="+d.Pipes()) })
+}
+
+// processes returns the daemon's processes, with those of known that still run.
+func (d Daemon) processes(known []*os.Process) []*os.Process {
+	found := slices.DeleteFunc(known, hasEnded)
+	entries, _ := os.ReadDir("/proc")
+	for _, entry := range entries {
+		pid, err := strconv.Atoi(entry.Name())
+		if err != nil || ownerOf(pid) != d.UID || slices.ContainsFunc(found, func(p *os.Process) bool { return p.Pid == pid }) {
+			continue
+		}
+		// Before the proof: where the kernel can, this pins the process that it is about.
+		pinned, _ := os.FindProcess(pid)
+		if d.owns(process{ownerOf(pid), status(pid, "NSsid"), func() []string { return environmentOf(pid) }}) {
+			found = append(found, pinned)
+		} else {
+			_ = pinned.Release()
+		}
+	}
+	return found
+}
+
+// ownerOf returns 0, which is no daemon's user, for a process that has gone.
+func ownerOf(pid int) uint32 {
+	var info unix.Stat_t
+	_ = unix.Stat(fmt.Sprint("/proc/", pid), &info)
+	return info.Uid
+}
+
+func environmentOf(pid int) []string {
+	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/environ", pid))
+	return strings.Split(string(text), "\x00")
+}
+
+// status returns the last word of a line in /proc/PID/status. For an id, that is its value
+// in the job's own PID namespace.
+func status(pid int, key string) string {
+	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	_, rest, _ := strings.Cut(string(text), "\n"+key+":")
+	line, _, _ := strings.Cut(rest, "\n")
+	return line[strings.LastIndexAny(line, " \t")+1:]
+}
+
+func hasEnded(p *os.Process) bool {
+	if p.Signal(unix.Signal(0)) != nil {
+		return true
+	}
+	return status(p.Pid, "State") == "(zombie)" && status(p.Pid, "Threads") == "1"
+}
