@@ -2,7 +2,6 @@ package worker
 
 import (
 	"fmt"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -12,49 +11,53 @@ import (
 // This file serves the steps that began under a plugin with hook=1, whose slurmstepd holds
 // the lock itself and starts a worker for each act. Its "release" is today's.
 
-func (w *worker) runHook1(start, release time.Duration) (ok bool) {
+func (w worker) answerHook1(h host, hook *reply) (ok bool) {
+	start, release, _ := h.gpus.Deadlines()
 	switch w.verb {
 	case "begin":
-		w.deadline(start)
-		return w.report(w.begin())
+		hook.deadline(start)
+		return hook.report(w.begin(h, hook))
 	case "claim":
-		w.deadline(start)
-		return w.report(w.claim())
+		hook.deadline(start)
+		return hook.report(w.claim(h, hook))
 	case "claim-job":
-		w.deadline(release)
-		w.claimJob()
+		hook.deadline(release)
+		step := w.namedStep()
+		outcome, err := h.gpus.ClaimNoted(step)
+		tellOutcome(hook, step, cmode.Result{Outcome: outcome})
+		hook.report(w.noJobWideMode(err))
 		return true
 	}
-	return w.report(fmt.Errorf("cannot understand the hook: unknown verb %.20q", w.verb))
+	return hook.report(fmt.Errorf("cannot understand the hook: unknown verb %.20q", w.verb))
 }
 
 // leaveGroup matters since slurmd kills an epilog's process group. Later hooks give each
 // worker a group of its own.
-func (w *worker) leaveGroup() { _ = unix.Setpgid(0, 0) }
+func leaveGroup() { _ = unix.Setpgid(0, 0) }
 
 // begin judges nothing, since a failure here would drain the node.
-func (w *worker) begin() error {
-	if !w.isExtern() {
-		w.unify(w.reply)
+func (w worker) begin(h host, hook *reply) error {
+	if !isExtern(w.step) {
+		w.keepOneVariable(hook)
 		if _, hasGPU := w.step.Grant(w.env); !hasGPU {
-			w.line("skip", "")
+			hook.line("skip", "")
 			return nil
 		}
 	}
-	folder, err := w.gpus.Begin(w.step)
+	folder, err := h.gpus.Begin(w.step)
 	if err != nil {
 		return err
 	}
-	w.line("hold", folder)
+	hook.line("hold", folder)
 	// Tasks that may use the same of these files get the same answer from claim.
-	devices, err := w.gpus.Devices()
+	devices, err := h.gpus.Devices()
 	for _, path := range devices {
-		w.line("watch", path)
+		hook.line("watch", path)
 	}
 	return err
 }
 
-func (w *worker) claim() error {
+func (w worker) claim(h host, hook *reply) error {
 	grant, hasGPU := w.step.Grant(w.env)
 	if !hasGPU {
 		return nil
@@ -66,15 +69,8 @@ func (w *worker) claim() error {
 	if request.MPS {
 		return fmt.Errorf("the step began under a plugin that has no %s: start it again", request)
 	}
-	w.step.User = w.userName()
-	outcome, err := w.gpus.Claim(w.step, grant, request.Mode)
-	w.tellOutcome(w.reply, &cmode.Task{Outcome: outcome, Got: request})
+	step := w.namedStep()
+	outcome, err := h.gpus.Claim(step, grant, request.Mode)
+	tellOutcome(hook, step, cmode.Result{Outcome: outcome, Got: request})
 	return err
-}
-
-func (w *worker) claimJob() {
-	w.step.User = w.userName()
-	outcome, err := w.gpus.ClaimNoted(w.step)
-	w.tellOutcome(w.reply, &cmode.Task{Outcome: outcome})
-	w.report(w.noJobWideMode(err))
 }

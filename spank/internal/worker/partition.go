@@ -9,22 +9,15 @@ import (
 	"slices"
 	"strings"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"gpu_cmode/cmode"
 )
 
-const (
-	partitionVar = "SLURM_JOB_PARTITION"
-	// controllerPatience must stay well below FIRST_WAIT_MS in spank/plugin.h.
-	controllerPatience = 15 * time.Second
-)
-
 // missedDefault returns the partition's default for a step that has found no note of it.
 // Slurm can skip the prolog of a requeued job.
-func (w *worker) missedDefault(channel socket) (cmode.Request, error) {
+func (w worker) missedDefault(channel socket) (cmode.Request, error) {
 	partition := w.env[partitionVar]
 	hasDefault := func(name string) bool { return w.settings.Partitions[name] != "" }
 	if !slices.ContainsFunc(strings.Split(partition, ","), hasDefault) {
@@ -41,7 +34,7 @@ func (w *worker) missedDefault(channel socket) (cmode.Request, error) {
 }
 
 // askPartition runs the squeue that was installed with slurmstepd, which made the channel.
-func (w *worker) askPartition(channel socket) (string, error) {
+func (w worker) askPartition(channel socket) (string, error) {
 	peer, err := unix.GetsockoptUcred(int(channel), unix.SOL_SOCKET, unix.SO_PEERCRED)
 	if err != nil {
 		return "", err

@@ -84,7 +84,7 @@ func parseID(text string) (uint32, error) {
 	return uint32(id), err
 }
 
-func (r request) isExtern() bool { return r.step.Name() == "extern" }
+func isExtern(step cmode.Step) bool { return step.Name() == "extern" }
 
 // maxLine leaves room to spare in every hook's line buffer.
 const maxLine = 900
@@ -118,6 +118,8 @@ func (r *reply) line(kind, text string) bool {
 	_, err := io.WriteString(r.out, strings.TrimSpace(kind+" "+printable(text))+"\n")
 	return err == nil
 }
+
+func (r *reply) log(text string) { r.line("log", text) }
 
 func (r *reply) deadline(d time.Duration) { r.line(deadlineLine(d), "") }
 

@@ -7,10 +7,11 @@ import (
 )
 
 const (
-	requestVar = "SLURM_GPU_CMODE"
-	resultVar  = "SLURM_STEP_GPU_CMODE"
-	shardsVar  = "SLURM_SHARDS_ON_NODE"
-	threadsVar = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+	requestVar   = "SLURM_GPU_CMODE"
+	resultVar    = "SLURM_STEP_GPU_CMODE"
+	partitionVar = "SLURM_JOB_PARTITION"
+	shardsVar    = "SLURM_SHARDS_ON_NODE"
+	threadsVar   = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 )
 
 // fallbacks carry a request that SLURM_GPU_CMODE does not, in order of precedence.
@@ -38,16 +39,16 @@ func (r request) asked() string {
 }
 
 // permit returns what text asks for, unless it or plugstack.conf is wrong.
-func (w *worker) permit(text string) (cmode.Request, error) {
+func (w worker) permit(text string) (cmode.Request, error) {
 	if w.badSettings != nil {
 		return cmode.Request{}, w.badSettings
 	}
 	return w.settings.Request(text)
 }
 
-// unify leaves a good request in SLURM_GPU_CMODE alone, whichever way it came, so that
+// keepOneVariable leaves a good request in SLURM_GPU_CMODE alone, whichever way it came, so that
 // inner steps inherit it, and a user can drop it, by that one variable.
-func (w *worker) unify(task *reply) {
+func (w worker) keepOneVariable(task *reply) {
 	request, err := w.permit(w.asked())
 	if err != nil {
 		return

@@ -6,28 +6,36 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-)
-
-const (
-	// placement is how long a task waits for the others to ask. Another plugin may hold them up.
-	placement = 5 * time.Minute
-	// lingering is how long the worker waits for the release once the tasks have gone.
-	lingering = 2 * time.Second
+	"gpu_cmode/cmode"
+	"gpu_cmode/internal/timed"
 )
 
 // stepWorker lives while its step has tasks and something to put back. It never needs a hook in
 // order to end: from 25.05 Slurm waits for it before the exit hook, and then drains the node.
 type stepWorker struct {
-	*worker
+	worker
 	channel socket
-	plan
-	locked           atomic.Bool // slurmstepd has the step's lock, so there may be claims
-	busy             atomic.Bool // a call of the driver may be under way, and hold a GPU's lock
-	logUse, moreTime sync.Once
+	gpus    *cmode.Node
+	plan    plan
+	journal *journal
 
-	mu     sync.Mutex
-	unsent []string // for slurmd's log, which only a hook can write
+	locked    atomic.Bool // slurmstepd has the step's lock, so there may be claims
+	busy      atomic.Bool // a call of the driver may be under way, and hold a GPU's lock
+	useLogged sync.Once
+}
+
+func (w worker) newStepWorker(channel socket, log *journal) *stepWorker {
+	p := w.ownPlan()
+	// The driver is slow to start, so it does that while Slurm is still placing the tasks.
+	if p.hasGPU && p.want.Mode != "" {
+		timed.Start(w.driver.Count)
+	}
+	h := w.openHost(log.add)
+	w.step = w.namedStep()
+	if isExtern(w.step) {
+		w.tasks = 1 // slurmstepd itself asks
+	}
+	return &stepWorker{worker: w, channel: channel, gpus: h.gpus, plan: w.completePlan(p, h, channel), journal: log}
 }
 
 // message is a line from slurmstepd or from a task.
@@ -52,12 +60,8 @@ func listen(channel socket) <-chan message {
 }
 
 // serveStep hears from every task, gives them their GPUs, and waits for the step's end.
-func (w *worker) serveStep(channel socket) {
-	s := &stepWorker{worker: w, channel: channel}
-	s.makePlan()
-	if s.isExtern() {
-		s.tasks = 1 // slurmstepd itself asks
-	}
+func (w worker) serveStep(channel socket) {
+	s := w.newStepWorker(channel, &journal{})
 	var waiting []socket
 	tasks, processes := newRoll(int(s.tasks)), newProcessWatch()
 	messages, launched, begun := listen(channel), make(chan struct{}, 1), false
@@ -68,15 +72,15 @@ func (w *worker) serveStep(channel socket) {
 		}
 		select {
 		case <-launched:
-			if !s.locked.Load() || s.isExtern() {
-				s.toChannel()
+			if !s.locked.Load() || isExtern(s.step) {
+				s.journal.toHook(s.replyTo(channel)) // for the step's last hook
 				return
 			}
 		case <-deserted:
 			// This restores nothing: under --wait-for-children the step goes on. Its lock
 			// stays with slurmstepd, whose last hook starts another worker.
-			s.noteUse("cancelled", nil)
-			s.toChannel()
+			s.logUse(summary(nil))
+			s.journal.toHook(s.replyTo(channel)) // for the step's last hook
 			return
 		case task := <-processes.ended:
 			tasks.processEnded(task)
@@ -87,7 +91,9 @@ func (w *worker) serveStep(channel socket) {
 					processes.add(m.task, m.pid)
 				}
 			case "task":
-				s.replyTo(m.from).deadline(placement)
+				if !isExtern(s.step) {
+					s.replyTo(m.from).deadline(placement)
+				}
 				waiting, tasks.heard[m.task] = append(waiting, m.from), true
 			case "exited":
 				tasks.heard[m.task] = true
@@ -115,8 +121,8 @@ func (w *worker) serveStep(channel socket) {
 func (s *stepWorker) replyTo(to socket) *reply { return &reply{out: to, host: s.node} }
 
 func (s *stepWorker) release(hook *reply) {
-	s.noteUse("cancelled", nil)
-	s.toHook(hook)
+	s.logUse(summary(nil))
+	s.journal.toHook(hook)
 	// Only our exit can end a call that hangs, and free its lock. Given no verdict, the
 	// hook starts another worker.
 	if s.busy.Load() {
@@ -126,7 +132,7 @@ func (s *stepWorker) release(hook *reply) {
 		_, deadline, _ := s.gpus.Deadlines()
 		hook.deadline(deadline)
 		failures := s.gpus.Release(s.step)
-		s.toHook(hook)
+		s.journal.toHook(hook)
 		hook.report(failures...)
 	}
 	hook.verdict(true)
@@ -134,44 +140,9 @@ func (s *stepWorker) release(hook *reply) {
 
 // releaseAlone is the release after slurmstepd's death.
 func (s *stepWorker) releaseAlone() {
-	s.noteUse("cancelled", nil)
+	s.logUse(summary(nil))
 	for _, err := range s.gpus.Release(s.step) {
-		s.log(err.Error())
+		s.journal.add(err.Error())
 	}
-	s.toSyslog()
-}
-
-func (s *stepWorker) log(text string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.unsent = append(s.unsent, text)
-}
-
-func (s *stepWorker) flush(send func(text string) bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for len(s.unsent) > 0 && send(s.unsent[0]) {
-		s.unsent = s.unsent[1:]
-	}
-}
-
-func (s *stepWorker) toHook(hook *reply) {
-	s.flush(func(text string) bool { return hook.line("log", text) })
-}
-
-// toChannel leaves the lines for the step's last hook.
-func (s *stepWorker) toChannel() { s.toHook(s.replyTo(s.channel)) }
-
-// toSyslog is for the lines that no hook is left to take.
-func (s *stepWorker) toSyslog() {
-	s.flush(func(text string) bool {
-		fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-		if err != nil {
-			return false
-		}
-		defer socket(fd).close()
-		const daemonNotice = 3<<3 | 5
-		line := fmt.Sprintf("<%d>gpu_cmode: %s", daemonNotice, printable(text))
-		return unix.Sendto(fd, []byte(line), unix.MSG_DONTWAIT, &unix.SockaddrUnix{Name: s.root + "/dev/log"}) == nil
-	})
+	s.journal.toSyslog(s.root)
 }

@@ -10,17 +10,17 @@ import (
 )
 
 // checkSubmission judges a request on the submit host.
-func (w *worker) checkSubmission() error {
+func (w worker) checkSubmission(hook *reply) error {
 	// A job that is submitted from inside a shard job inherits this, and would look like one.
 	// Slurm sets it again if it is.
 	if w.env[shardsVar] != "" {
-		w.line("unset", shardsVar)
+		hook.line("unset", shardsVar)
 	}
 	if w.option == nil {
 		// Only a warning: a step without a GPU runs, whatever the variable holds.
 		request, err := w.settings.Request(w.env[requestVar])
 		if err != nil && w.env[requestVar] != "" {
-			w.line("warn", fmt.Sprintf("%s: %v; a step with a GPU will fail", requestVar, err))
+			hook.line("warn", fmt.Sprintf("%s: %v; a step with a GPU will fail", requestVar, err))
 		}
 		return w.checkWaiting(request)
 	}
@@ -33,7 +33,7 @@ func (w *worker) checkSubmission() error {
 
 // checkWaiting refuses what would hang: with this option, a task ends only when all the
 // processes in its cgroup have, and the daemon is one. Only srun's command line shows it.
-func (w *worker) checkWaiting(request cmode.Request) error {
+func (w worker) checkWaiting(request cmode.Request) error {
 	if !request.MPS || w.client != "srun" {
 		return nil
 	}
@@ -49,7 +49,7 @@ func (w *worker) checkWaiting(request cmode.Request) error {
 
 // checkComponent sees that the components of a heterogeneous job agree. They share one
 // environment, and so one request.
-func (w *worker) checkComponent(request cmode.Request) error {
+func (w worker) checkComponent(request cmode.Request) error {
 	switch {
 	case w.earlier == nil:
 	case *w.earlier == "" && w.client == "sbatch": // which has sealed that environment by now

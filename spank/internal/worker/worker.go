@@ -2,38 +2,36 @@
 package worker
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
 	"os/user"
 	"strconv"
-	"time"
 
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/slurmconf"
 	"gpu_cmode/internal/timed"
 )
 
+// worker is what every verb needs. Nothing changes it after it is made.
 type worker struct {
 	request
-	*reply
 	root        string
 	settings    cmode.Settings
 	badSettings error
 	driver      cmode.Driver
-	slurm       slurmconf.Node
-	gpus        *cmode.Node
-	rest        func() // what is left to do once the hook has gone
 }
 
 // Serve answers the hook whose command line is words, on the host under root.
 func Serve(words []string, out io.Writer, root string, driver func(cmode.Settings) cmode.Driver) {
 	r, err := parse(words)
-	w := &worker{request: r, reply: &reply{out: out, host: r.node}, root: root}
+	hook := &reply{out: out, host: r.node}
 	if err != nil {
-		w.verdict(w.report(fmt.Errorf("cannot understand the hook: %w", err)))
+		hook.verdict(hook.report(fmt.Errorf("cannot understand the hook: %w", err)))
 		return
 	}
+	w := worker{request: r, root: root}
 	w.settings, w.badSettings = cmode.ParseSettings(w.args)
 	w.driver = driver(w.settings)
 
@@ -41,100 +39,105 @@ func Serve(words []string, out io.Writer, root string, driver func(cmode.Setting
 	case "step":
 		w.serveStep(socketOf(out))
 	case "child":
-		w.serveChild(socketOf(out))
+		w.startDaemon(socketOf(out))
+	case "check":
+		hook.deadline(checkDeadline)
+		hook.verdict(hook.report(w.checkSubmission(hook)))
 	default:
-		if ok := w.runOnce(); w.rest == nil || !ok {
-			w.verdict(ok)
-			return
-		}
-		w.leaveGroup()
-		w.line("detach", "")
-		w.rest()
+		w.answerHook(hook)
 	}
 }
 
-// openNode reads what Slurm's configuration says of this node. If it cannot, the rules
-// assume the worst.
-func (w *worker) openNode(log func(text string)) (confErr error) {
-	w.slurm = slurmconf.Node{StepLimit: time.Minute}
+// host is the node that the worker runs on.
+type host struct {
+	gpus    *cmode.Node
+	slurm   slurmconf.Node
+	confErr error // slurm.conf cannot be read, so the rules assume the worst
+}
+
+func (w worker) openHost(log func(text string)) host {
+	h := host{slurm: slurmconf.Node{StepLimit: usualStepLimit}}
 	conf, err := slurmconf.Load(w.env["SLURM_CONF"])
-	if err == nil {
-		w.slurm = conf.Node(w.node)
+	if h.confErr = err; err == nil {
+		h.slurm = conf.Node(w.node)
 	}
-	w.gpus = cmode.NewNode(w.root, w.settings.OnNode(w.node, w.slurm), w.driver, log)
-	return err
+	h.gpus = cmode.NewNode(w.root, w.settings.OnNode(w.node, h.slurm), w.driver, log)
+	return h
 }
 
-// runOnce does the work of a worker that does one thing and exits.
-func (w *worker) runOnce() (ok bool) {
-	if w.verb == "check" {
-		w.deadline(33 * time.Second)
-		return w.report(w.checkSubmission())
-	}
-	confErr := w.openNode(func(text string) { w.line("log", text) })
-	start, release, mend := w.gpus.Deadlines()
+// answerHook does the work of a worker that does one thing on a node and exits.
+func (w worker) answerHook(hook *reply) {
+	h := w.openHost(hook.log)
+	_, release, mend := h.gpus.Deadlines()
 	switch w.verb {
 	case "prolog":
-		w.deadline(mend)
-		w.report(w.prolog(confErr))
+		hook.deadline(mend)
+		hook.report(w.prolog(h, hook))
+		hook.verdict(true)
 	case "release":
-		w.deadline(release)
-		w.report(w.gpus.Release(w.step)...)
+		hook.deadline(release)
+		hook.report(h.gpus.Release(w.step)...)
+		hook.verdict(true)
 	case "epilog":
-		w.deadline(mend)
-		failures, drain, rest := w.gpus.Mend(w.step.Job)
-		w.report(failures...)
-		w.rest = rest
-		return !drain
+		hook.deadline(mend)
+		w.epilog(h, hook)
 	default:
-		return w.runHook1(start, release)
+		hook.verdict(w.answerHook1(h, hook))
 	}
-	return true
 }
 
 // prolog notes for the job's steps what they cannot see themselves.
-func (w *worker) prolog(confErr error) error {
+func (w worker) prolog(h host, hook *reply) error {
 	grant, hasGPU := w.step.Grant(w.env)
 	if !hasGPU {
 		return nil
 	}
 	if w.asked() == "" {
-		if mode, ok := w.settings.Partitions[w.env["SLURM_JOB_PARTITION"]]; ok {
-			return w.gpus.NoteDefault(w.step.Job, grant, mode)
+		if mode, ok := w.settings.Partitions[w.env[partitionVar]]; ok {
+			return h.gpus.NoteDefault(w.step.Job, grant, mode)
 		}
 		return nil
 	}
 	request, err := w.permit(w.asked())
-	switch {
-	case err != nil:
-	case confErr != nil:
-		err = confErr
-	case w.mayShareGPUs():
-		w.line("log", fmt.Sprintf("job %d: no job-wide mode, since this node may have shard or mps", w.step.Job))
-	default:
-		err = w.gpus.Note(w.step.Job, grant, request.Mode)
+	if err = cmp.Or(err, h.confErr); err != nil {
+		return w.noJobWideMode(err)
 	}
-	return w.noJobWideMode(err)
+	// Only a job's steps can tell a shard from a whole GPU.
+	if h.slurm.MayShareGPUs() {
+		hook.log(fmt.Sprintf("job %d: no job-wide mode, since this node may have shard or mps", w.step.Job))
+		return nil
+	}
+	return w.noJobWideMode(h.gpus.Note(w.step.Job, grant, request.Mode))
 }
 
-// mayShareGPUs matters for a whole job: only its steps can tell a shard from a whole GPU.
-func (w *worker) mayShareGPUs() bool {
-	return w.slurm.Gres == "" || w.slurm.Count("shard")+w.slurm.Count("mps") > 0
+// epilog is the only hook whose verdict can drain the node.
+func (w worker) epilog(h host, hook *reply) {
+	failures, drain, background := h.gpus.Mend(w.step.Job)
+	hook.report(failures...)
+	if drain || background == nil {
+		hook.verdict(!drain)
+		return
+	}
+	leaveGroup()
+	hook.line("detach", "")
+	background()
 }
 
-func (w *worker) noJobWideMode(err error) error {
+func (w worker) noJobWideMode(err error) error {
 	if err == nil {
 		return nil
 	}
 	return fmt.Errorf("job %d gets no job-wide mode: %w", w.step.Job, err)
 }
 
-// userName is for the log, which is not worth waiting for a slow directory service.
-func (w *worker) userName() string {
-	uid := strconv.FormatUint(uint64(w.user.UID), 10)
-	found, err := timed.Run(time.Second, context.DeadlineExceeded, func() (*user.User, error) { return user.LookupId(uid) })
-	if err != nil {
-		return "uid " + uid
+// namedStep returns the step with its user's name. That is for the log, which is not worth
+// waiting for a slow directory service.
+func (w worker) namedStep() cmode.Step {
+	step, uid := w.step, strconv.FormatUint(uint64(w.user.UID), 10)
+	step.User = "uid " + uid
+	found, err := timed.Run(namePatience, context.DeadlineExceeded, func() (*user.User, error) { return user.LookupId(uid) })
+	if err == nil {
+		step.User = found.Username
 	}
-	return found.Username
+	return step
 }

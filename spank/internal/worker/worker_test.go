@@ -15,8 +15,8 @@ import (
 	"gpu_cmode/nvml/mock"
 )
 
-// host returns the root of a node with one GPU.
-func host(t *testing.T) string {
+// newRoot returns the root of a node with one GPU.
+func newRoot(t *testing.T) string {
 	root := t.TempDir()
 	require.NoError(t, os.Mkdir(root+"/run", 0o755))
 	require.NoError(t, os.Mkdir(root+"/dev", 0o755))
@@ -33,7 +33,7 @@ func serve(root string, driver cmode.Driver, words []string) string {
 // These words and replies never change: a step that began before an upgrade still sends
 // the former, and knows only the latter.
 func TestHook1IsUnderstood(t *testing.T) {
-	root, driver := host(t), mock.New(0)
+	root, driver := newRoot(t), mock.New(0)
 	const step = " hook=1 job=7 step=0 uid=0 node=n1 arg=timeout=5 env=SLURM_STEP_GPUS=0 "
 	call := func(words string) string { return serve(root, driver, strings.Fields(words)) }
 
@@ -68,8 +68,8 @@ ok
 }
 
 func TestKeyOfALaterHookIsIgnoredAndItsVerbRefused(t *testing.T) {
-	assert.Equal(t, "deadline 33000\nok\n", serve(host(t), mock.New(), []string{"check", "hook=3", "colour=red"}))
-	assert.Equal(t, "error cannot understand the hook: unknown verb \"paint\"\nfail\n", serve(host(t), mock.New(), []string{"paint"}))
+	assert.Equal(t, "deadline 33000\nok\n", serve(newRoot(t), mock.New(), []string{"check", "hook=3", "colour=red"}))
+	assert.Equal(t, "error cannot understand the hook: unknown verb \"paint\"\nfail\n", serve(newRoot(t), mock.New(), []string{"paint"}))
 }
 
 func TestCAndGoNameTheSameVariables(t *testing.T) {
@@ -87,7 +87,7 @@ func TestCAndGoNameTheSameVariables(t *testing.T) {
 }
 
 func TestMPSIsRefusedWhereSrunWouldWaitForTheDaemon(t *testing.T) {
-	root := host(t)
+	root := newRoot(t)
 	srun := fmt.Sprint(root, "/proc/", os.Getppid())
 	require.NoError(t, os.MkdirAll(srun, 0o755))
 	for option, refused := range map[string]bool{"--wait-for-children": true, "--wait-for": true, "--wait": false, "--wait=5": false} {
@@ -112,7 +112,7 @@ func FuzzProtocol(f *testing.F) {
 			t.Skip("it would need a socket, or read a file of this machine")
 		}
 		driver := mock.New(0)
-		reply := serve(host(t), driver, strings.Split(words, "\x00"))
+		reply := serve(newRoot(t), driver, strings.Split(words, "\x00"))
 		require.Regexp(t, `^((deadline|log|warn|error|set|unset|hold|watch) [^\x00-\x1f]+\n|skip\n)*(ok|fail)\n$`, reply)
 		for line := range strings.Lines(reply) {
 			require.Less(t, len(line), 1024)

@@ -1,0 +1,18 @@
+package worker
+
+import "time"
+
+// The waits that have nothing to do with the driver. cmode/limits.go has the others.
+const (
+	checkDeadline = 33 * time.Second // on the submit host
+	// placement is how long a task waits for the others to ask. Another plugin may hold them up.
+	placement = 5 * time.Minute
+	// lingering is how long a step's worker waits for the release once the tasks have gone.
+	lingering = 2 * time.Second
+
+	// These two together must stay well below FIRST_WAIT_MS in spank/plugin.h.
+	namePatience       = time.Second
+	controllerPatience = 15 * time.Second
+
+	usualStepLimit = time.Minute // Slurm's default for UnkillableStepTimeout
+)

@@ -1,0 +1,55 @@
+package worker
+
+import (
+	"os"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"gpu_cmode/internal/fence"
+)
+
+// waitingTasks implements cmode.Tasks, with a socket to each task.
+type waitingTasks struct {
+	sockets  []socket
+	passLock func(lock *os.File) error
+}
+
+func (t waitingTasks) PassLock(lock *os.File) error { return t.passLock(lock) }
+
+func (t waitingTasks) SetDeadline(d time.Duration) {
+	for _, task := range t.sockets {
+		_ = task.send(deadlineLine(d)) // a task that has ended needs none
+	}
+}
+
+// Probe asks all before it listens to any, since there may be thousands.
+func (t waitingTasks) Probe(paths []string) []fence.Answer {
+	answers := make([]fence.Answer, len(t.sockets))
+	if len(paths) == 0 {
+		return answers
+	}
+	question := "probe " + strings.Join(paths, " ")
+	for _, task := range t.sockets {
+		_ = task.send(question) // if this fails, the answer is empty
+	}
+	for i, task := range t.sockets {
+		line, _ := task.receive()
+		answers[i] = parseAnswer(line)
+	}
+	return answers
+}
+
+// parseAnswer reads one errno for each file. Only "0" says that the task may use it.
+func parseAnswer(line string) (answer fence.Answer) {
+	for _, word := range strings.Fields(line) {
+		var err error
+		if word != "0" {
+			errno, _ := strconv.Atoi(word)
+			err = syscall.Errno(errno)
+		}
+		answer = append(answer, err)
+	}
+	return answer
+}
