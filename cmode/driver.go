@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"gpu_cmode/internal/crash"
 	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/timed"
 )
@@ -82,7 +83,7 @@ func (n *Node) locate(device int, r *record) error {
 	ask := func(index int) {
 		if index < count && !asked[index] {
 			asked[index] = true
-			go func() { answers <- n.isAt(index, r.UUID) }()
+			crash.Go(func() { answers <- n.isAt(index, r.UUID) })
 		}
 	}
 	files, _ := fence.ListFiles(n.root) // without them, the guess is 0

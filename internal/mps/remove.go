@@ -8,6 +8,8 @@ import (
 	"runtime"
 
 	"golang.org/x/sys/unix"
+
+	"gpu_cmode/internal/crash"
 )
 
 // removeFolder empties the user's two folders with the user's rights, and removes the rest as root.
@@ -18,7 +20,7 @@ func (d Daemon) removeFolder(root string) error {
 	}
 	defer func() { _ = top.Close() }()
 	done := make(chan error)
-	go func() { done <- d.emptyAsUser(int(top.Fd()), "pipes", "logs") }()
+	crash.Go(func() { done <- d.emptyAsUser(int(top.Fd()), "pipes", "logs") })
 	err = <-done
 	path := fmt.Sprint("/proc/self/fd/", top.Fd())
 	for _, name := range []string{path + "/pipes", path + "/logs", path + "/output", root + d.Folder} {

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"gpu_cmode/internal/crash"
 )
 
 const pollInterval = 2 * time.Millisecond
@@ -86,10 +88,10 @@ func (d *Daemon) launch(ctx context.Context, programs programs) error {
 	_, _ = io.WriteString(gate, "\n") // if the shell has died, Wait says so
 
 	ended := make(chan struct{})
-	go func() {
+	crash.Go(func() {
 		_ = cmd.Wait()
 		close(ended)
-	}()
+	})
 	for {
 		select {
 		case <-ended:

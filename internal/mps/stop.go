@@ -10,6 +10,7 @@ import (
 	"slices"
 	"time"
 
+	"gpu_cmode/internal/crash"
 	"gpu_cmode/internal/timed"
 )
 
@@ -21,13 +22,13 @@ func Stop(daemons []Daemon, timeout time.Duration, nvidiaPath []string, log func
 	late := fmt.Errorf("it did not end within %gs", timeout.Seconds())
 	errs := make(chan error)
 	for _, d := range daemons {
-		go func() {
+		crash.Go(func() {
 			_, err := timed.Run(timeout, late, func() (any, error) { return nil, d.stop(timeout, true, nvidiaPath, log) })
 			if err != nil {
 				err = fmt.Errorf("process %d with %s: %w", d.PID, d.Folder, err)
 			}
 			errs <- err
-		}()
+		})
 	}
 	var first error
 	for range daemons {

@@ -5,6 +5,8 @@ import (
 	"context"
 	"sync/atomic"
 	"time"
+
+	"gpu_cmode/internal/crash"
 )
 
 const (
@@ -20,7 +22,7 @@ func Limit(limit time.Duration, cause error) (ctx context.Context, stop func()) 
 	left := new(atomic.Int64)
 	left.Store(int64(limit))
 	ctx = context.WithValue(ctx, leftKey{}, left)
-	go func() {
+	crash.Go(func() {
 		defer cancel(cause)
 		for Left(ctx) > 0 {
 			began := time.Now()
@@ -33,7 +35,7 @@ func Limit(limit time.Duration, cause error) (ctx context.Context, stop func()) 
 				left.Add(-int64(passed))
 			}
 		}
-	}()
+	})
 	return ctx, func() { cancel(cause) }
 }
 
@@ -54,10 +56,10 @@ type Call[T any] struct {
 // Start starts work.
 func Start[T any](work func() (T, error)) *Call[T] {
 	c := &Call[T]{done: make(chan struct{})}
-	go func() {
-		defer close(c.done)
+	crash.Go(func() {
 		c.result, c.err = work()
-	}()
+		close(c.done) // not deferred: after a panic, the empty result would pass for a success
+	})
 	return c
 }
 

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"gpu_cmode/internal/mps"
@@ -37,6 +38,9 @@ func (t waitingTasks) StartDaemon(number int, daemon mps.Daemon, within time.Dur
 	}
 	answer := childsAnswer{Error: "the worker that starts the MPS daemon died"}
 	for line, _ := task.receive(); line != "" && line != "done"; line, _ = task.receive() {
+		if text, ok := strings.CutPrefix(line, "log "); ok {
+			t.log(strings.TrimSpace(text))
+		}
 		_ = json.Unmarshal([]byte(line), &answer) // what is not an answer leaves the error
 	}
 	if answer.Error != "" {

@@ -15,7 +15,7 @@ import (
 
 // launch decides which of the waiting tasks may run, and tells them.
 func (s *stepWorker) launch(waiting []socket) {
-	results, opensOthers := s.judge(waitingTasks{waiting, s.passLock})
+	results, opensOthers := s.judge(waitingTasks{waiting, s.passLock, s.journal.add})
 	s.busy.Store(slices.ContainsFunc(results, func(r cmode.Result) bool { return errors.Is(r.Err, context.DeadlineExceeded) }))
 	s.logUse(summary(results))
 

@@ -4,6 +4,8 @@ import (
 	"errors"
 
 	"golang.org/x/sys/unix"
+
+	"gpu_cmode/internal/crash"
 )
 
 // processWatch reports the end of each task's process. The worker is not their parent, so it
@@ -16,14 +18,14 @@ type processWatch struct {
 func newProcessWatch() processWatch {
 	w := processWatch{ended: make(chan int)}
 	w.epoll, _ = unix.EpollCreate1(unix.EPOLL_CLOEXEC) // without it, add does nothing
-	go w.wait()
+	crash.Go(w.wait)
 	return w
 }
 
 func (w processWatch) add(task, pid int) {
 	fd, err := unix.PidfdOpen(pid, 0)
 	if errors.Is(err, unix.ESRCH) {
-		go func() { w.ended <- task }()
+		crash.Go(func() { w.ended <- task })
 	} else if err == nil {
 		_ = unix.EpollCtl(w.epoll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT, Fd: int32(task)})
 	}

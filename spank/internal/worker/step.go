@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/crash"
 	"gpu_cmode/internal/timed"
 )
 
@@ -48,20 +49,26 @@ type message struct {
 
 func listen(channel socket) <-chan message {
 	messages := make(chan message)
-	go func() {
+	crash.Go(func() {
 		defer close(messages)
 		for line, from := channel.receive(); line != ""; line, from = channel.receive() {
 			m := message{from: from}
 			_, _ = fmt.Sscan(line, &m.kind, &m.task, &m.pid) // most lines have fewer words
 			messages <- m
 		}
-	}()
+	})
 	return messages
 }
 
 // serveStep hears from every task, gives them their GPUs, and waits for the step's end.
 func (w worker) serveStep(channel socket) {
-	s := w.newStepWorker(channel, &journal{})
+	log := &journal{}
+	crash.ReportTo(func(line string) {
+		log.add(line)
+		log.toHook(&reply{out: channel}) // for the step's last hook
+		log.toSyslog(w.root)
+	})
+	s := w.newStepWorker(channel, log)
 	var waiting []socket
 	tasks, processes := newRoll(int(s.tasks)), newProcessWatch()
 	messages, launched, begun := listen(channel), make(chan struct{}, 1), false
@@ -110,10 +117,11 @@ func (w worker) serveStep(channel socket) {
 		if !begun && tasks.complete() {
 			begun = true
 			s.busy.Store(true)
-			go func(tasks []socket) {
-				s.launch(tasks)
+			sockets := waiting
+			crash.Go(func() {
+				s.launch(sockets)
 				launched <- struct{}{}
-			}(waiting)
+			})
 		}
 	}
 }

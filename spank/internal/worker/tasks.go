@@ -14,6 +14,7 @@ import (
 type waitingTasks struct {
 	sockets  []socket
 	passLock func(lock *os.File) error
+	log      func(text string)
 }
 
 func (t waitingTasks) PassLock(lock *os.File) error { return t.passLock(lock) }

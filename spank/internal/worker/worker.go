@@ -10,6 +10,7 @@ import (
 	"strconv"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/crash"
 	"gpu_cmode/internal/slurmconf"
 	"gpu_cmode/internal/timed"
 )
@@ -32,6 +33,8 @@ func Serve(words []string, out io.Writer, root string, driver func(cmode.Setting
 		return
 	}
 	w := worker{request: r, root: root}
+	crash.ReportTo(hook.log)
+	defer crash.Guard()
 	w.settings, w.badSettings = cmode.ParseSettings(w.args)
 	w.driver = driver(w.settings)
 
