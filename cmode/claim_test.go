@@ -249,3 +249,21 @@ func TestJobWideModeComesFromThePrologsNote(t *testing.T) {
 	h.epilog(1)
 	assert.Empty(t, h.leftovers())
 }
+
+func TestNothingIsClaimedInAFolderThatOthersCanWrite(t *testing.T) {
+	h := newHost(t, "", 0)
+	s := h.begin(1, 0)
+	defer s.die()
+	require.NoError(t, os.Chmod(h.path(""), 0o770))
+	assert.ErrorContains(t, s.claim(cmode.Shared, 0), "must have mode 0700")
+	assert.Zero(t, h.driver.Calls())
+}
+
+func TestShardGetsNoDaemon(t *testing.T) {
+	h := newHost(t, "", 0)
+	s, task := h.begin(1, 0), &cmode.Task{}
+	defer s.die()
+	request := cmode.Request{Mode: cmode.Exclusive, MPS: true}
+	h.node(0).Start(cmode.Launch{Step: s.Step, Grant: s.grant("0", "SLURM_SHARDS_ON_NODE"), Request: request, Tasks: []*cmode.Task{task}})
+	assert.ErrorContains(t, task.Err, "the daemon is for whole GPUs")
+}

@@ -112,3 +112,13 @@ func TestRepairAndClaimShareOneTimeout(t *testing.T) {
 	assert.ErrorContains(t, err, "the driver did not answer within 1s")
 	time.Sleep(time.Until(wakes) + 200*time.Millisecond) // the repair still uses the test's folder
 }
+
+func TestClaimThatTheDriverHeldUpIsNotWrittenAfterTheRelease(t *testing.T) {
+	h := newHost(t, "", 0)
+	s, worker := h.begin(1, 0), h.node(0)
+	defer s.die()
+	h.failOn("Mode", func() error { return errors.Join(worker.Release(s.Step)...) })
+	_, err := worker.Claim(s.Step, s.grant("0"), cmode.Shared)
+	assert.ErrorContains(t, err, "the step has ended")
+	assert.Equal(t, "E", h.modes())
+}

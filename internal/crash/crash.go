@@ -28,7 +28,7 @@ func Go(work func()) {
 	}()
 }
 
-// Guard, when deferred, reports a panic and ends the process.
+// Guard reports a panic and ends the process. It must be deferred.
 func Guard() {
 	report := reporter.Load()
 	if report == nil {

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/fence"
 	"gpu_cmode/nvml/mock"
 )
 
@@ -124,4 +125,8 @@ func FuzzProtocol(f *testing.F) {
 func TestPartitionIsTheJobsOwnAmongItsArrays(t *testing.T) {
 	assert.Equal(t, "viz", partitionOf("7", "71 all\n7 viz\n8 all\n"))
 	assert.Empty(t, partitionOf("7", "71 viz\n"))
+}
+
+func TestOnlyAZeroSaysThatATaskMayUseAFile(t *testing.T) {
+	assert.Equal(t, fence.Answer{nil, unix.EPERM, unix.ENOENT, unix.Errno(0)}, parseAnswer("0 1 2 x "))
 }
