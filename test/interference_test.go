@@ -87,6 +87,19 @@ func TestPromiseRestoreNeedsNoFolderInRun(t *testing.T) {
 	}
 }
 
+func TestJobWideModeWhoseRecordsAreRemovedStaysUntilAReset(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	job := r.OK("sbatch --parsable -N2 --gres gpu:1 --gpu_cmode=shared --wrap 'hold a'")
+	r.Reached("a")
+	modesBecome(r, "SEEE", "SEEE")
+	r.Until("the claim is done", func() bool { return r.N2.Workers() == nil })
+	r.Admin(r.N2, "rm -r /run/gpu_cmode")
+	r.Continue("a")
+	r.Ended(job)
+	assert.Equal(t, "SEEE", r.N2.Modes())
+	assert.Contains(t, r.Admin(r.N2, "gpu-cmode reset"), "shared -> exclusive")
+}
+
 func TestPromiseOnlyTheLostGPUFails(t *testing.T) {
 	r := rig.Own(t, cluster.Options{Devices: []int{2, 3, 0, 1}, Unfenced: true})
 	for name, killWorker := range map[string]bool{"a": false, "b": true} {

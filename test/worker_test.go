@@ -110,30 +110,6 @@ func TestTaskThatDiesBeforeItAsksHoldsUpNoOther(t *testing.T) {
 	assert.Equal(t, lines(shared, shared), r.Try("srun -w n1 -n3 --gres gpu:1 --gpu_cmode=shared $Q").Out)
 }
 
-func TestPromiseJobOfTheFirstReleaseRunsThroughAnUpgrade(t *testing.T) {
-	r := rig.Own(t, cluster.Options{})
-	install := func(file string) {
-		for _, host := range append(r.Nodes(), r.Login) {
-			r.Admin(host, "cd /usr/lib/*/slurm-wlm && cp /kit/"+file+" new && mv new gpu_cmode.so")
-		}
-	}
-	install("released.so")
-	job := r.OK(`sbatch --parsable -o out -N2 --gres gpu:2 --gpu_cmode=shared --wrap '
-		srun -N1 -w n1 --gres gpu:1 --gpu_cmode=prohibited hold a; $Q
-		srun -N1 -w n1 --gres gpu:1 --gpu_cmode=exclusive $Q; $Q'`)
-	r.Reached("a")
-	modesBecome(r, "PSEE", "SSEE")
-	require.Empty(t, r.N1.Workers(), "the first release keeps no worker")
-	assert.Contains(t, r.Admin(r.N1, "gpu-cmode status"), strings.ReplaceAll("job N step 0 (alice), job N step batch (alice), job N step extern (alice)", "N", job))
-
-	install("gpu_cmode.so")
-	r.Continue("a")
-	r.Ended(job)
-	assert.Equal(t, lines(shared, shared, exclusive, shared, shared), r.Read("out"))
-	// On cgroup v2 Slurm can kill a release, which the first release's hook leaves to the epilog.
-	assert.NotRegexp(t, "gpu_cmode: .*cannot", r.N1.Log()+r.N2.Log())
-}
-
 func TestMovingFromLuaWithOneSharedPlugstack(t *testing.T) {
 	r := rig.Own(t, cluster.Options{NoPlugin: true})
 	r.Plugstack("required /kit/lua.so")

@@ -147,18 +147,25 @@ build_kit() {
 	chmod -R a+rX "$build" # whatever the umask, the cluster's users must read them
 }
 
-# build_released puts into $build the plugin of the first release, whose steps and records
+# unpack_commit COMMIT FOLDER puts an earlier release's source into FOLDER.
+unpack_commit() {
+	git cat-file -e "$1" || die "this needs commit $1: use a full git clone"
+	mkdir -p "$2"
+	git archive "$1" | tar -x -C "$2"
+}
+
+# build_released puts into $build the plugins of earlier releases, whose steps and records
 # every later one must understand.
 build_released() {
-	local commit=4fdf955 tree=$build/released
-	[ ! -e "$build/released.so" ] || return 0
-	git cat-file -e $commit || die "the upgrade test builds commit $commit: use a full git clone"
-	mkdir -p "$tree"
-	git archive $commit | tar -x -C "$tree"
-	make --no-print-directory -s -C "$tree" VERSION=$commit CPPFLAGS="-I$root/opt/include" build/gpu_cmode.so
-	mv "$tree/build/gpu_cmode.so" "$build/released.so"
-	chmod a+rx "$build/released.so"
-	rm -r "$tree"
+	local commit tree=$build/released
+	for commit in 4fdf955 e4e811f; do
+		[ ! -e "$build/$commit.so" ] || continue
+		unpack_commit $commit "$tree"
+		make --no-print-directory -s -C "$tree" VERSION=$commit CPPFLAGS="-I$root/opt/include" build/gpu_cmode.so
+		mv "$tree/build/gpu_cmode.so" "$build/$commit.so"
+		chmod a+rx "$build/$commit.so"
+		rm -r "$tree"
+	done
 }
 
 # run_isolated PROGRAM [ARGUMENT...] runs a program that starts test clusters.

@@ -1,0 +1,81 @@
+package test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"gpu_cmode/test/internal/cluster"
+	"gpu_cmode/test/internal/rig"
+)
+
+// install replaces the plugin on every host, as a package manager does.
+func install(r *rig.Rig, file string) {
+	for _, host := range append(r.Nodes(), r.Login) {
+		r.Admin(host, "cd /usr/lib/*/slurm-wlm && cp /kit/"+file+" new && mv new gpu_cmode.so")
+	}
+}
+
+func TestPromiseJobOfTheFirstReleaseRunsThroughAnUpgrade(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	install(r, "4fdf955.so")
+	job := r.OK(`sbatch --parsable -o out -N2 --gres gpu:2 --gpu_cmode=shared --wrap '
+		srun -N1 -w n1 --gres gpu:1 --gpu_cmode=prohibited hold a; $Q
+		srun -N1 -w n1 --gres gpu:1 --gpu_cmode=exclusive $Q; $Q'`)
+	r.Reached("a")
+	modesBecome(r, "PSEE", "SSEE")
+	require.Empty(t, r.N1.Workers(), "the first release keeps no worker")
+	assert.Contains(t, r.Admin(r.N1, "gpu-cmode status"), strings.ReplaceAll("job N step 0 (alice), job N step batch (alice), job N step extern (alice)", "N", job))
+
+	install(r, "gpu_cmode.so")
+	r.Continue("a")
+	r.Ended(job)
+	assert.Equal(t, lines(shared, shared, exclusive, shared, shared), r.Read("out"))
+	// On cgroup v2 Slurm can kill a release, which the first release's hook leaves to the epilog.
+	assert.NotRegexp(t, "gpu_cmode: .*cannot", r.N1.Log()+r.N2.Log())
+}
+
+func TestPromiseJobWithWorkersAndADaemonRunsThroughAnUpgrade(t *testing.T) {
+	t.Parallel()
+	for name, killWorkers := range map[string]bool{"its workers release": false, "new workers release": true} {
+		t.Run(name, func(t *testing.T) {
+			r := rig.Own(t, cluster.Options{Plugin: allowMPS + " default=shared"})
+			install(r, "e4e811f.so")
+			r.N1.SetModes("SSSS")
+			r.N2.SetModes("SSSS")
+			job := r.OK(`sbatch --parsable -o out -N2 --gres gpu:2 --gpu_cmode=mps --wrap '
+				srun -N1 -w n2 --gres gpu:1 --gpu_cmode=prohibited hold b &
+				srun -N1 -w n1 --gres gpu:1 cuda-app hold a
+				srun -N1 -w n1 --gres gpu:1 cuda-app; cuda-app; wait; hold c'`)
+			r.Reached("a")
+			r.Reached("b")
+			modesBecome(r, "EESS", "PESS")
+			require.Len(t, r.N1.Workers(), 3, "the extern step's, the script's and the inner step's")
+			require.Len(t, r.N1.Daemons(), 1)
+
+			install(r, "gpu_cmode.so")
+			assert.Contains(t, r.Admin(r.N1, "gpu-cmode reset; gpu-cmode status"), "exclusive, mps (pid "+r.N1.Daemons()[0]+")")
+			if killWorkers {
+				kill(r, r.N1.Workers()...)
+			}
+			r.Continue("a")
+			r.Continue("b")
+			r.Reached("c")
+			modesBecome(r, "EESS", "EESS")
+			if cluster.Slurm() >= 2505 && cluster.CgroupV2() { // which would wait for that release's workers, and drain the nodes
+				for _, node := range r.Nodes() {
+					node.Root("kill -9 " + strings.Join(node.Workers("step=4294967292"), " "))
+				}
+			}
+			r.Continue("c")
+			r.Ended(job)
+			assertServed(t, r.Read("out"), "n1-0 n1-0 n1-0", 1)
+			modesBecome(r, "SSSS", "SSSS")
+			assert.NotRegexp(t, "gpu_cmode: .*cannot", r.N1.Log()+r.N2.Log())
+			r.N1.SetModes("EEEE")
+			r.N2.SetModes("EEEE")
+		})
+	}
+}
