@@ -22,6 +22,10 @@ type Status struct {
 	Holders  []Holder
 	Err      error
 	Daemon   *mps.Daemon // the one that serves it, if any
+	// DaemonDied says that Daemon has died under the steps that hold it.
+	DaemonDied bool
+	// Warning is about MPS daemons that keep failing to start on it.
+	Warning string
 }
 
 // Holder is a live claim.
@@ -47,7 +51,15 @@ func (n *Node) Status() ([]Status, error) {
 	if err := n.dir.Check(); err != nil {
 		return nil, err
 	}
-	return n.eachGPU(n.recordedStatus, func(gpu GPU) (Mode, error) { return n.driver.Mode(gpu.UUID) })
+	daemons, _ := n.daemonsIn(n.dir.Steps()) // recordedStatus reports that, for the GPUs concerned
+	return n.eachGPU(func(gpu GPU) Status {
+		s := n.recordedStatus(gpu)
+		if daemon := daemons.on(gpu.Device); daemon.service != nil {
+			s.Daemon, s.DaemonDied = &daemon.Daemon, daemon.died
+		}
+		s.Warning = n.mpsWarning(gpu.Device)
+		return s
+	}, func(gpu GPU) (Mode, error) { return n.driver.Mode(gpu.UUID) })
 }
 
 // recordedStatus returns what the files say of a GPU.
@@ -67,8 +79,8 @@ func (n *Node) recordedStatus(gpu GPU) (s Status) {
 	slices.SortStableFunc(live, func(a, b claim) int { return b.rank() - a.rank() })
 	for _, c := range live {
 		s.Holders = append(s.Holders, Holder{c.Step, c.Mode})
-		daemon, err := n.daemonFor(c.Folder, gpu.Device)
-		s.Daemon, s.Err = cmp.Or(s.Daemon, daemon), cmp.Or(s.Err, err)
+		_, err := mps.List(n.dir.Step(c.Folder))
+		s.Err = cmp.Or(s.Err, err)
 	}
 	return s
 }
@@ -81,7 +93,7 @@ func (n *Node) Reset() ([]Status, error) {
 		return nil, err
 	}
 	defer n.sweep()
-	failures := n.stopDaemons(n.endedSteps())
+	failures := n.mendDaemons(n.endedSteps())
 	gpus, err := n.eachGPU(func(GPU) Status { return Status{} }, func(gpu GPU) (Mode, error) {
 		return "", n.restore(selected{device: gpu.Device, resetUUID: gpu.UUID})
 	})

@@ -6,65 +6,84 @@ import (
 	"slices"
 )
 
-// claims are those that one GPU has.
-type claims struct{ live, dead []claim }
-
-// admission is the verdict on a claim.
-type admission struct {
-	err error
-	gpu int // with err, the position of the GPU that it is about
-
-	guestOf string   // the folder of the outer step whose MPS daemon the step is to use
-	stop    []string // the folders of ended steps, whose daemons must go first
+// standing is what holds on one GPU when a claim comes.
+type standing struct {
+	live   []claim
+	daemon *service // of the claim's job, if one has this GPU
 }
 
-// admit is the rule behind promise 2. It judges a claim on all of a task's GPUs together.
-// With overlaps, other tasks of the step have some of those GPUs, but not the same set.
-func admit(ours claim, gpus []claims, overlaps bool) admission {
-	verdict := admission{guestOf: hostOf(ours, gpus)}
-	ours.Guest = verdict.guestOf != ""
+// service is what admission needs to know of an MPS daemon.
+type service struct {
+	died     bool
+	byScript bool // the batch or interactive step holds it
+	bySteps  bool // a numbered step does
+}
+
+var (
+	errOverlap = errors.New("the tasks' sets of GPUs overlap but differ, and a GPU can have only one daemon: " +
+		"bind the tasks to the same GPUs, or to separate ones")
+	errServed = errors.New("the job's MPS daemon serves it: ask for mps")
+	errPartly = errors.New("the job's MPS daemon has only some of the task's GPUs: " +
+		"use mps on the same GPUs as the job's other steps, or wait until they have ended")
+)
+
+// admit is the rule behind promise 2. It judges a claim on all of a task's GPUs together, and with
+// an error returns the position of the GPU that it is about. With overlaps, other tasks of the
+// step have some of those GPUs, but not the same set.
+//
+// An admitted claim for mps has either one daemon on all its GPUs, which it joins, or none on any.
+func admit(ours claim, gpus []standing, overlaps bool) (gpu int, err error) {
+	oneServesAll := gpus[0].daemon != nil && !slices.ContainsFunc(gpus, func(s standing) bool { return s.daemon != gpus[0].daemon })
+	if ours.MPS && overlaps && !oneServesAll {
+		return 0, errOverlap
+	}
 	for i, gpu := range gpus {
-		for _, other := range gpu.live {
-			if err := ours.conflict(other); err != nil {
-				return admission{err: err, gpu: i}
+		if gpu.daemon != nil {
+			if err := ours.beside(*gpu.daemon, oneServesAll); err != nil {
+				return i, err
 			}
 		}
-		for _, other := range gpu.dead {
-			verdict.stop = append(verdict.stop, other.Folder)
+		for _, other := range gpu.live {
+			if err := ours.conflict(other, gpu.daemon != nil); err != nil {
+				return i, err
+			}
 		}
 	}
-	if ours.MPS && !ours.Guest && overlaps {
-		return admission{err: errors.New("the tasks' sets of GPUs overlap but differ, and a GPU can have only one daemon: " +
-			"bind the tasks to the same GPUs, or to separate ones")}
-	}
-	return verdict
+	return 0, nil
 }
 
-// hostOf returns the folder of the job's outer step that owns a daemon on every one of the GPUs.
-func hostOf(ours claim, gpus []claims) (folder string) {
-	for _, gpu := range gpus {
-		i := slices.IndexFunc(gpu.live, func(other claim) bool {
-			return ours.MPS && other.MPS && !other.Guest && other.Job == ours.Job && other.depth() < ours.depth()
-		})
-		if i < 0 || (folder != "" && folder != gpu.live[i].Folder) {
-			return ""
-		}
-		folder = gpu.live[i].Folder
+// beside returns why c cannot have a GPU of a daemon, or nil. A daemon that has died is not
+// replaced while any step holds it, since its server may still be at work for that step.
+func (c claim) beside(daemon service, servesAll bool) error {
+	const died = "the job's MPS daemon has died, and is not restarted under running tasks: "
+	switch {
+	case c.Weak, c.ID == externStep, !c.MPS && c.depth() < numberedDepth:
+		return nil // such a claim does not decide the mode while the daemon's steps run
+	case daemon.died && daemon.bySteps && daemon.byScript && c.MPS:
+		return errors.New(died + "wait until the job's other steps have ended, and then ask for shared")
+	case daemon.died && daemon.bySteps:
+		return errors.New(died + "wait until the job's other steps have ended")
+	case daemon.died && c.MPS:
+		return errors.New(died + "ask for shared, or submit the job again")
+	case daemon.died:
+		return nil
+	case !servesAll:
+		return errPartly
+	case !c.MPS:
+		return errServed
 	}
-	return folder
+	return nil
 }
 
 // conflict returns why c cannot stand beside a live claim on the same GPU, or nil.
-func (c claim) conflict(other claim) error {
+func (c claim) conflict(other claim, hasDaemon bool) error {
 	nested := other.Job == c.Job && other.depth() != c.depth()
+	awaitsDaemon := other.MPS && !hasDaemon && other.depth() < c.depth()
 	switch {
 	case c.Folder == other.Folder, c.Weak, other.Weak:
-	case c.Guest && other.Job == c.Job:
-	case c.MPS && other.MPS:
-		return fmt.Errorf("the MPS daemon of %s serves it: ask for mps on sbatch, or start the processes in one step", other)
-	case other.MPS && c.ID != externStep:
-		return fmt.Errorf("the MPS daemon of %s serves it: ask for mps, or use other GPUs", other)
-	case !nested && other.request() != c.request():
+	case other.MPS && other.Job != c.Job:
+		return fmt.Errorf("the MPS daemon of %s serves it: wait for that job", other)
+	case (!nested || awaitsDaemon) && other.request() != c.request():
 		return fmt.Errorf("%s holds it in mode %s: wait for that step, or ask for the same mode", other, other.request())
 	}
 	return nil

@@ -22,53 +22,75 @@ func weak(c claim) claim {
 	return c
 }
 
-func live(all ...claim) claims { return claims{live: all} }
+func live(all ...claim) standing { return standing{live: all} }
+
+func (s standing) with(daemon *service) standing {
+	s.daemon = daemon
+	return s
+}
 
 func TestWhoMayClaim(t *testing.T) {
 	script, step := asks(1, batchStep, "shared"), asks(1, 0, "shared")
-	daemon, stepsDaemon := asks(1, batchStep, "mps"), asks(1, 0, "mps")
-	const held, served = "holds it in mode", "the MPS daemon of job 1"
+	mpsScript, mpsStep := asks(1, batchStep, "mps"), asks(1, 0, "mps")
+	nextMPS, nextShared := asks(1, 1, "mps"), asks(1, 1, "shared")
+	scripts, steps := live(mpsScript).with(&service{byScript: true}), live(mpsStep).with(&service{bySteps: true})
+	another := live(mpsStep).with(&service{bySteps: true})
+	deadScripts := live(mpsScript).with(&service{died: true, byScript: true})
+	deadSteps := live(mpsStep).with(&service{died: true, bySteps: true})
+	deadBoth := live(mpsScript, mpsStep).with(&service{died: true, byScript: true, bySteps: true})
+	const held, served, partly = "holds it in mode", "serves it: ask for mps$", "only some of the task's GPUs"
 	for name, c := range map[string]struct {
 		ours    claim
-		gpus    []claims
+		gpus    []standing
 		refusal string
-		guestOf string
 	}{
-		"a free GPU":                       {step, []claims{{}}, "", ""},
-		"a sibling with the same mode":     {asks(1, 1, "shared"), []claims{live(step)}, "", ""},
-		"a sibling with another":           {asks(1, 1, "prohibited"), []claims{live(step)}, held, ""},
-		"a sibling on the second GPU":      {asks(1, 1, "prohibited"), []claims{{}, live(step)}, held, ""},
-		"a sibling that has ended":         {asks(1, 1, "prohibited"), []claims{{dead: []claim{step}}}, "", ""},
-		"inside its script":                {asks(1, 1, "prohibited"), []claims{live(script)}, "", ""},
-		"inside another job's script":      {asks(2, 1, "prohibited"), []claims{live(script)}, held, ""},
-		"over a partition's default":       {asks(1, 1, "prohibited"), []claims{live(weak(step))}, "", ""},
-		"a default under a request":        {weak(asks(1, 1, "prohibited")), []claims{live(step)}, "", ""},
-		"another mode under a daemon":      {step, []claims{live(daemon)}, served, ""},
-		"exclusive under a daemon":         {asks(1, 0, "exclusive"), []claims{live(daemon)}, served, ""},
-		"the job-wide mode, late":          {asks(1, externStep, "exclusive"), []claims{live(daemon)}, "", ""},
-		"the script's daemon":              {stepsDaemon, []claims{live(daemon), live(daemon)}, "", daemon.Folder},
-		"a daemon with only one of them":   {stepsDaemon, []claims{live(daemon), {}}, served, ""},
-		"another job's daemon":             {asks(2, 0, "mps"), []claims{live(daemon)}, served, ""},
-		"a sibling's daemon":               {asks(1, 1, "mps"), []claims{live(stepsDaemon)}, served, ""},
-		"the daemon of a script that died": {stepsDaemon, []claims{{dead: []claim{daemon}}}, "", ""},
+		"a free GPU":                   {step, []standing{{}}, ""},
+		"a sibling with the same mode": {nextShared, []standing{live(step)}, ""},
+		"a sibling with another":       {asks(1, 1, "prohibited"), []standing{live(step)}, held},
+		"a sibling on the second GPU":  {asks(1, 1, "prohibited"), []standing{{}, live(step)}, held},
+		"inside its script":            {asks(1, 1, "prohibited"), []standing{live(script)}, ""},
+		"inside another job's script":  {asks(2, 1, "prohibited"), []standing{live(script)}, held},
+		"over a partition's default":   {asks(1, 1, "prohibited"), []standing{live(weak(step))}, ""},
+		"a default under a request":    {weak(asks(1, 1, "prohibited")), []standing{live(step)}, ""},
+
+		"another mode under a daemon":          {step, []standing{scripts}, served},
+		"exclusive under a daemon":             {asks(1, 0, "exclusive"), []standing{scripts}, served},
+		"on a GPU that its holders do not use": {nextShared, []standing{{daemon: steps.daemon}}, served},
+		"before the script's daemon starts":    {step, []standing{live(mpsScript)}, held},
+		"a default under a daemon":             {weak(nextShared), []standing{steps}, ""},
+		"the job-wide mode, late":              {asks(1, externStep, "exclusive"), []standing{scripts}, ""},
+		"a script that starts late":            {script, []standing{steps}, ""},
+		"the script's daemon":                  {mpsStep, []standing{scripts, scripts}, ""},
+		"a sibling's daemon":                   {nextMPS, []standing{steps}, ""},
+		"a script joins a step's":              {mpsScript, []standing{steps}, ""},
+		"a daemon with only the first":         {nextMPS, []standing{steps, {}}, partly},
+		"a daemon with only the second":        {nextMPS, []standing{{}, steps}, partly},
+		"two daemons":                          {nextMPS, []standing{steps, another}, partly},
+		"shared, which mps would not cure":     {nextShared, []standing{steps, {}}, partly},
+		"another job's daemon":                 {asks(2, 0, "mps"), []standing{live(mpsScript)}, "wait for that job"},
+
+		"mps after the script's has died":    {nextMPS, []standing{deadScripts}, ": ask for shared"},
+		"shared after the script's has died": {nextShared, []standing{deadScripts}, ""},
+		"mps after a sibling's has died":     {nextMPS, []standing{deadSteps}, "have ended$"},
+		"shared after a sibling's has died":  {nextShared, []standing{deadSteps}, "have ended$"},
+		"mps after that of both has died":    {nextMPS, []standing{deadBoth}, "and then ask for shared"},
+		"shared after that of both has died": {nextShared, []standing{deadBoth}, "have ended$"},
 	} {
-		verdict := admit(c.ours, c.gpus, false)
-		assert.Equal(t, c.guestOf, verdict.guestOf, name)
-		if c.refusal == "" {
-			assert.NoError(t, verdict.err, name)
+		if _, err := admit(c.ours, c.gpus, false); c.refusal == "" {
+			assert.NoError(t, err, name)
 		} else {
-			assert.ErrorContains(t, verdict.err, c.refusal, name)
+			assert.Regexp(t, c.refusal, err, name)
 		}
 	}
-	assert.ErrorContains(t, admit(stepsDaemon, []claims{{}}, true).err, "overlap but differ")
-	assert.NoError(t, admit(stepsDaemon, []claims{live(daemon)}, true).err)
-	assert.NoError(t, admit(step, []claims{{}}, true).err)
 }
 
-func TestAdmissionStopsOnlyTheDaemonsOfEndedSteps(t *testing.T) {
-	script, ended := asks(1, batchStep, "mps"), asks(2, 0, "mps")
-	verdict := admit(asks(1, 0, "mps"), []claims{{live: []claim{script}, dead: []claim{ended}}}, false)
-	assert.Equal(t, []string{ended.Folder}, verdict.stop)
+func TestTasksWhoseGPUsOverlapCanJoinADaemonButNotStartOne(t *testing.T) {
+	_, err := admit(asks(1, 0, "mps"), []standing{{}}, true)
+	assert.Equal(t, errOverlap, err)
+	_, err = admit(asks(1, 0, "mps"), []standing{{daemon: &service{byScript: true}}}, true)
+	assert.NoError(t, err)
+	_, err = admit(asks(1, 0, "shared"), []standing{{}}, true)
+	assert.NoError(t, err)
 }
 
 func TestMarkOfASharedGPUCountsWhereTheNodeMayHaveThatKind(t *testing.T) {

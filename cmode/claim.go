@@ -2,7 +2,6 @@ package cmode
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 
@@ -10,75 +9,59 @@ import (
 	"gpu_cmode/internal/rundir"
 )
 
-// claimed is what a group of tasks has got.
-type claimed struct {
-	mode    Mode
-	guestOf string // see admission
-}
-
-// claimGPUs locks a group's GPUs, has the claim admitted, writes it, and settles them. It calls
-// workingOn with the subject of each error that may follow.
-func (n *Node) claimGPUs(o order, g group, workingOn func(subject string)) (claimed, error) {
+// claimGPUs locks a group's GPUs, has the claim admitted, writes it, and settles them. It returns
+// the mode that they have. It calls workingOn with the subject of each error that may follow.
+func (n *Node) claimGPUs(o order, g group, daemons jobsDaemons, workingOn func(subject string)) (Mode, error) {
 	// Every process takes its locks in this order, so none can wait for another in a circle.
 	devices := g.gpus.Whole().Devices()
-	switch mig := g.gpus.WithMIG().Devices(); {
-	case o.request.MPS && len(mig) > 0:
-		workingOn(fence.Path(mig[0]))
-		return claimed{}, errors.New("MIG is on, and the daemon is for whole GPUs")
-	case o.request.MPS && o.sharedBy != "":
-		return claimed{}, fmt.Errorf("other jobs may share it (%s is set), and the daemon is for whole GPUs", o.sharedBy)
-	case o.sharedBy != "" || len(devices) == 0:
-		return claimed{mode: o.request.Mode}, n.verifyUnchanged(o, g, workingOn)
+	if o.sharedBy != "" || len(devices) == 0 {
+		return o.request.Mode, n.verifyUnchanged(o, g, workingOn)
 	}
 	ours := claim{Step: o.step, Mode: o.request.Mode, Weak: o.request.Weak, MPS: o.request.MPS}
 	var err error
 	if ours.Folder, err = o.folder(); err != nil {
-		return claimed{}, err
+		return "", err
 	}
 
 	// Lock and examine every GPU before changing any, so that a refusal changes nothing.
-	records, standing := make([]*record, len(devices)), make([]claims, len(devices))
+	records, gpus := make([]*record, len(devices)), make([]standing, len(devices))
 	for i, device := range devices {
 		workingOn(fence.Path(device))
 		unlock, err := rundir.Lock(n.recordPath(device))
 		if err != nil {
-			return claimed{}, err
+			return "", err
 		}
 		defer unlock()
 		gpu, _ := g.gpus.Find(device)
 		if records[i], err = n.loadOrBegin(gpu, o.unfenced); err != nil {
-			return claimed{}, err
+			return "", err
 		}
-		standing[i].live, standing[i].dead = n.split(records[i])
+		gpus[i].live, _ = n.split(records[i])
+		gpus[i].daemon = daemons.on(device).service
 	}
-	verdict := admit(ours, standing, g.overlaps)
-	if verdict.err != nil {
-		workingOn(fence.Path(devices[verdict.gpu]))
-		return claimed{}, verdict.err
+	if i, err := admit(ours, gpus, g.overlaps); err != nil {
+		workingOn(fence.Path(devices[i]))
+		return "", err
 	}
-	if failures := n.stopDaemons(verdict.stop); failures != nil {
-		return claimed{}, failures[0]
-	}
-	ours.Guest = verdict.guestOf != ""
 
-	got := claimed{mode: ours.Mode, guestOf: verdict.guestOf}
+	got := ours.Mode
 	for i, device := range devices {
 		workingOn(fence.Path(device))
 		// Our own claim keeps the record in sight, so the dead ones can go.
 		r := records[i]
-		r.Claims = append(slices.DeleteFunc(standing[i].live, func(c claim) bool { return c.Folder == ours.Folder }), ours)
+		r.Claims = append(slices.DeleteFunc(gpus[i].live, func(c claim) bool { return c.Folder == ours.Folder }), ours)
 		r.Confirmed, r.Failure = "", ""
 		// Record the claim first. If we die between the write and the change, the next
 		// worker finds a claim on an unchanged GPU, which is harmless; the other order
 		// loses the change.
 		if err := n.writeClaim(device, r, ours); err != nil {
-			return claimed{}, err
+			return "", err
 		}
 		if err := n.settle(device, r, ours.String()); err != nil {
-			return claimed{}, err
+			return "", err
 		}
 		if ours.Weak && r.Confirmed != ours.Mode {
-			got.mode = r.Confirmed
+			got = r.Confirmed
 		}
 	}
 	return got, nil

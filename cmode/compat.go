@@ -101,6 +101,7 @@ func (l launchTasks) PassLock(lock *os.File) error {
 	return l.launch.Keep(lock)
 }
 
-func (l launchTasks) StartDaemon(task int, daemon mps.Daemon, _ time.Duration) (mps.Daemon, error) {
-	return l.launch.Tasks[task].Serve(daemon)
+func (l launchTasks) StartDaemon(task int, daemon mps.Daemon, _ time.Duration) (mps.Started, error) {
+	daemon, err := l.launch.Tasks[task].Serve(daemon)
+	return mps.Started{Daemon: daemon}, err
 }

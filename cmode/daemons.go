@@ -1,68 +1,159 @@
 package cmode
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/mps"
+	"gpu_cmode/internal/rundir"
 	"gpu_cmode/internal/timed"
 )
 
 // This file says when an MPS daemon starts and stops. Package mps knows how.
+//
+// A daemon belongs to a job. A step holds it by a copy of its record in the step's folder, and
+// the last one to let go stops it. Both happen under the daemon locks of the GPUs concerned.
 
-// startDaemon gives a group that has its GPUs a daemon: its own, or its outer step's.
-func (n *Node) startDaemon(ctx context.Context, o order, g group, got claimed, tasks Tasks) (*mps.Client, error) {
+// lockDaemons takes those locks. They come before any GPU's own lock, and are not the same, so
+// that a driver that hangs keeps no daemon from being stopped.
+func (n *Node) lockDaemons(ctx context.Context, devices []int) (unlock func(), err error) {
+	var held []func()
+	unlock = func() {
+		for _, release := range held {
+			release()
+		}
+		held = nil
+	}
+	if err := n.dir.Create(); err != nil {
+		return unlock, err
+	}
+	for len(held) < len(devices) {
+		release, err := rundir.TryLock(n.dir.File(fmt.Sprint("mps", devices[len(held)])))
+		switch {
+		case err == nil:
+			held = append(held, release)
+		case errors.Is(err, rundir.ErrBusy) && ctx.Err() == nil:
+			time.Sleep(2 * time.Millisecond)
+		default:
+			unlock()
+			return unlock, cmp.Or(context.Cause(ctx), err)
+		}
+	}
+	return unlock, nil
+}
+
+// jobsDaemon is a daemon that has started, and that live steps hold.
+type jobsDaemon struct {
+	mps.Daemon
+	*service
+}
+
+type jobsDaemons []jobsDaemon
+
+// daemonsIn returns the daemons that any of these steps holds, and an error if there may be more.
+func (n *Node) daemonsIn(folders []string) (all jobsDaemons, first error) {
+	for _, folder := range folders {
+		if !n.isLive(folder) {
+			continue
+		}
+		held, err := mps.List(n.dir.Step(folder))
+		first = cmp.Or(first, err)
+		for _, daemon := range slices.DeleteFunc(held, func(d mps.Daemon) bool { return d.Starting || d.PID == 0 }) {
+			i := slices.IndexFunc(all, func(d jobsDaemon) bool { return d.Folder == daemon.Folder })
+			if i < 0 {
+				i, all = len(all), append(all, jobsDaemon{daemon, &service{died: daemon.HasDied()}})
+			}
+			if strings.Contains(folder, ".batch.") || strings.Contains(folder, ".interactive.") {
+				all[i].byScript = true
+			} else {
+				all[i].bySteps = true
+			}
+		}
+	}
+	return all, first
+}
+
+// on returns the daemon that has a GPU. Its service is nil if there is none.
+func (all jobsDaemons) on(device int) jobsDaemon {
+	if i := slices.IndexFunc(all, func(d jobsDaemon) bool { return slices.Contains(d.Devices(), device) }); i >= 0 {
+		return all[i]
+	}
+	return jobsDaemon{}
+}
+
+// findDaemons clears a group's GPUs of what ended steps have left, and returns the job's daemons.
+// For a step that asks for mps, none starts or stops on those GPUs until it calls unlock.
+func (n *Node) findDaemons(ctx context.Context, o order, g group) (daemons jobsDaemons, unlock func(), err error) {
+	devices, unlock := g.gpus.Devices(), func() {}
+	switch {
+	case o.request.MPS && len(g.gpus.WithMIG()) > 0:
+		return nil, nil, errors.New("MIG is on, and the daemon is for whole GPUs: use a GPU without MIG, or ask for no mode")
+	case o.request.MPS && o.sharedBy != "":
+		return nil, nil, fmt.Errorf("other jobs may share it (%s is set), and the daemon is for whole GPUs: "+
+			"ask for those, and do not export that variable", o.sharedBy)
+	}
+	if failures := n.mendDaemons(n.endedHolders(func(gpu mps.GPU) bool { return slices.Contains(devices, gpu.Device) })); failures != nil {
+		return nil, nil, failures[0]
+	}
+	if o.request.MPS {
+		if unlock, err = n.lockDaemons(ctx, devices); err != nil {
+			return nil, nil, err
+		}
+	}
+	if daemons, err = n.daemonsIn(n.dir.StepsOf(o.step.Job)); err != nil {
+		unlock()
+	}
+	return daemons, unlock, err
+}
+
+// holdDaemon gives a group that has its GPUs the job's daemon, or else a new one. It calls
+// unlock as soon as the step holds it.
+func (n *Node) holdDaemon(ctx context.Context, o order, g group, jobs jobsDaemon, tasks Tasks, unlock func()) (*mps.Client, string, error) {
 	var gpus []mps.GPU
 	for _, gpu := range g.gpus {
 		gpus = append(gpus, mps.GPU{Device: gpu.Device, Index: gpu.Index, UUID: gpu.UUID})
 	}
-	if got.guestOf != "" {
-		daemon, err := n.daemonFor(got.guestOf, g.gpus.Devices()...)
-		if err != nil {
-			return nil, err
-		}
-		if daemon == nil {
-			return nil, errors.New("the MPS daemon of the job's script has not started")
-		}
-		_, err = tasks.StartDaemon(g.tasks[0], *daemon, timed.Left(ctx))
-		return daemon.Client(gpus), err
-	}
 	folder, _ := o.folder() // the claim has made it
-	daemon, err := tasks.StartDaemon(g.tasks[0], mps.New(n.dir.Step(folder), o.step.Job, gpus, o.unfenced), timed.Left(ctx))
-	if err != nil {
-		return nil, err
-	}
-	n.memory.addDaemon(daemon)
-	return daemon.Client(gpus), nil
-}
-
-// daemonFor returns a step's daemon that has all of the devices, or nil.
-func (n *Node) daemonFor(folder string, devices ...int) (*mps.Daemon, error) {
-	daemons, err := mps.List(n.dir.Step(folder))
-	for _, daemon := range daemons {
-		if daemon.UsesAll(devices...) {
-			return &daemon, nil
+	if jobs.service != nil {
+		jobs.Dir = n.dir.Step(folder)
+		if err := n.memory.hold(jobs.Daemon); err != nil {
+			return nil, "", err
 		}
+		unlock()
+		joined, err := tasks.StartDaemon(g.tasks[0], jobs.Daemon, timed.Left(ctx))
+		return jobs.Client(gpus), joined.Warning, err
 	}
-	return nil, err
+	started, err := tasks.StartDaemon(g.tasks[0], mps.New(n.dir.Step(folder), o.step.Job, gpus, o.unfenced), timed.Left(ctx))
+	if started.PID != 0 { // else no daemon has been tried
+		n.countStart(g.gpus.Devices(), o.step.Job, err == nil)
+	}
+	if err != nil {
+		return nil, "", err
+	}
+	return started.Client(gpus), started.Warning, n.memory.hold(started.Daemon)
 }
 
-// withInheritedDaemon is for a step without a request inside a script that has a daemon. Its
-// programs have inherited the daemon, and would count its GPUs wrongly.
-func (n *Node) withInheritedDaemon(results []Result, step Step, grant Grant, facts fence.Facts) []Result {
-	if !mps.IsOurs(grant.pipes) {
+// withJobsDaemon is for a step without a request. Its programs could not use the GPUs of a
+// daemon in any other way. It does not hold the daemon.
+func (n *Node) withJobsDaemon(results []Result, step Step, grant Grant, facts fence.Facts) []Result {
+	if grant.pipes != "" && !mps.IsOurs(grant.pipes) {
 		return results
 	}
-	for _, daemon := range n.daemonsOf(step.Job) {
+	daemons, _ := n.daemonsIn(n.dir.StepsOf(step.Job)) // the end of the step that holds it reports that
+	for _, daemon := range daemons {
 		for i, task := range facts.Tasks {
 			gpus := slices.DeleteFunc(slices.Clone(daemon.GPUs), func(gpu mps.GPU) bool {
 				return !slices.Contains(task.Usable, gpu.Device) || (daemon.Unfenced && !slices.Contains(facts.Granted, gpu.Index))
 			})
-			if daemon.Pipes() == grant.pipes && len(gpus) > 0 {
+			// A client sees no GPU beyond its daemon's.
+			servesAll := len(gpus) >= min(len(task.Usable), len(facts.Granted))
+			if len(gpus) > 0 && !daemon.died && (servesAll || daemon.Pipes() == grant.pipes) {
 				results[i].Client = daemon.Client(gpus)
 			}
 		}
@@ -70,37 +161,98 @@ func (n *Node) withInheritedDaemon(results []Result, step Step, grant Grant, fac
 	return results
 }
 
-// daemonsOf returns the daemons of a job's live steps.
-func (n *Node) daemonsOf(job uint32) (all []mps.Daemon) {
-	for _, folder := range n.dir.Steps() {
-		if strings.HasPrefix(folder, fmt.Sprint(job, ".")) && n.isLive(folder) {
-			daemons, _ := mps.List(n.dir.Step(folder)) // the step's end reports that
-			all = append(all, daemons...)
-		}
-	}
-	return all
+// endedHolders returns the folders of ended steps that still hold a daemon with a GPU that is wanted.
+func (n *Node) endedHolders(wanted func(mps.GPU) bool) []string {
+	return slices.DeleteFunc(n.endedSteps(), func(folder string) bool {
+		held, _ := mps.List(n.dir.Step(folder)) // the epilog reports that
+		return !slices.ContainsFunc(held, func(d mps.Daemon) bool { return slices.ContainsFunc(d.GPUs, wanted) })
+	})
 }
 
-// stopDaemons ends the daemons of ended steps.
-func (n *Node) stopDaemons(folders []string) (failures []error) {
+// letGo ends the holds of ended steps. A daemon that has died under one is no failure of the node.
+func (n *Node) letGo(folders []string) (deaths, failures []error) {
 	var all []mps.Daemon
 	for _, folder := range slices.Compact(slices.Sorted(slices.Values(folders))) {
-		daemons := n.memory.daemonsIn(n.dir.Step(folder))
+		held := n.memory.daemonsIn(n.dir.Step(folder))
 		if n.dir.Check() == nil {
 			recorded, err := mps.List(n.dir.Step(folder))
 			if err != nil {
 				failures = append(failures, err)
 			}
-			daemons = append(daemons, recorded...)
+			held = append(held, recorded...)
 		}
-		for _, daemon := range daemons {
+		for _, daemon := range held {
 			if !slices.ContainsFunc(all, func(d mps.Daemon) bool { return d.Folder == daemon.Folder }) {
 				all = append(all, daemon)
 			}
 		}
 	}
-	if err := mps.Stop(all, n.limits.ofDaemonStop(), n.settings.NvidiaPath, n.log); err != nil {
-		failures = append(failures, fmt.Errorf("cannot stop an MPS daemon: %w", err))
+	if len(all) == 0 {
+		return nil, failures
+	}
+	limit := n.limits.ofDaemonStop()
+	ctx, stop := timed.Limit(limit, fmt.Errorf("it did not end within %gs", limit.Seconds()))
+	defer stop()
+	calls := make([]*timed.Call[bool], len(all))
+	for i, daemon := range all {
+		calls[i] = timed.Start(func() (bool, error) { return n.leave(ctx, daemon) })
+	}
+	for i, daemon := range all {
+		died, err := calls[i].Wait(ctx)
+		if err != nil {
+			failures = append(failures, fmt.Errorf("cannot stop an MPS daemon: process %d with %s: %w", daemon.PID, daemon.Folder, err))
+		}
+		if died {
+			deaths = append(deaths, fmt.Errorf("the MPS daemon of job %d on %s has died, so programs that started since have not used MPS: "+
+				"its logs may say why, and are kept if the job sets %s", daemon.Job(), strings.Join(fence.Paths(daemon.Devices()), ", "), mps.LogsVar))
+		}
+	}
+	return deaths, failures
+}
+
+// leave removes the copies that ended steps have of a daemon's record, and stops the daemon if
+// no live step has one.
+func (n *Node) leave(ctx context.Context, daemon mps.Daemon) (died bool, err error) {
+	unlock, err := n.lockDaemons(ctx, daemon.Devices())
+	if err != nil && ctx.Err() != nil {
+		return false, err
+	}
+	defer unlock() // after any other error, no step can take the locks and join either
+
+	held, ended := false, []mps.Daemon{}
+	for _, folder := range n.dir.StepsOf(daemon.Job()) {
+		copied, err := daemon.CopyIn(n.dir.Step(folder))
+		switch live := n.isLive(folder); {
+		case live && err != nil:
+			return false, err // that step may hold it
+		case live && copied != nil:
+			held = true
+		case copied != nil:
+			ended = append(ended, *copied)
+		}
+	}
+	if len(ended) == 0 && len(n.memory.daemonsIn(daemon.Dir)) == 0 {
+		return false, nil // another process has been here first
+	}
+	died = daemon.HasDied()
+	if !held {
+		if err := daemon.Stop(timed.Left(ctx), n.settings.NvidiaPath, n.log); err != nil {
+			return died, err
+		}
+	}
+	for _, copied := range ended {
+		if err := copied.Forget(); err != nil {
+			return died, err
+		}
+	}
+	return died, nil
+}
+
+// mendDaemons is letGo where no user is left to tell.
+func (n *Node) mendDaemons(folders []string) (failures []error) {
+	deaths, failures := n.letGo(folders)
+	for _, death := range deaths {
+		n.log(death.Error())
 	}
 	return failures
 }

@@ -27,7 +27,7 @@ type Tasks interface {
 	// PassLock gives the step's lock to slurmstepd, before the first claim.
 	PassLock(lock *os.File) error
 	// StartDaemon has one task start an MPS daemon, or see that one which has started answers.
-	StartDaemon(task int, daemon mps.Daemon, within time.Duration) (mps.Daemon, error)
+	StartDaemon(task int, daemon mps.Daemon, within time.Duration) (mps.Started, error)
 }
 
 // Result is the answer for one task.
@@ -37,6 +37,7 @@ type Result struct {
 	Got    Request     // with InForce
 	Paths  []string    // of its GPUs
 	Client *mps.Client // if it is to use a daemon
+	Notice string      // about that daemon, for the user
 }
 
 // Outcome is the result of a claim that lets the task run.
@@ -62,7 +63,7 @@ func (n *Node) StartTasks(step Step, grant Grant, request Request, tasks Tasks) 
 		n.repairBefore(step, facts)
 	}
 	if request.Mode == "" || (request.Weak && sharedBy != "") {
-		return n.withInheritedDaemon(make([]Result, len(facts.Tasks)), step, grant, facts), false
+		return n.withJobsDaemon(make([]Result, len(facts.Tasks)), step, grant, facts), false
 	}
 	if err := cmp.Or(n.dir.Check(), n.checkLock(step), factsErr); err != nil {
 		return slices.Repeat([]Result{refusal(request, fence.TheGPUs, err)}, len(facts.Tasks)), false
@@ -84,7 +85,7 @@ func (n *Node) StartTasks(step Step, grant Grant, request Request, tasks Tasks) 
 		folder:   sync.OnceValues(func() (string, error) { return n.lockFolder(step, tasks) }),
 	})
 	if request.Weak {
-		results = n.withInheritedDaemon(results, step, grant, facts)
+		results = n.withJobsDaemon(results, step, grant, facts)
 	}
 	return results, choice.OpensOthers
 }
@@ -171,22 +172,29 @@ func (n *Node) startGroups(ctx context.Context, choice fence.Choice, tasks Tasks
 }
 
 func (n *Node) startGroup(ctx context.Context, o order, g group, tasks Tasks) Result {
+	devices := g.gpus.Whole().Devices()
+	result := Result{Paths: fence.Paths(devices)}
+	daemons, unlock, err := n.findDaemons(ctx, o, g)
+	if err != nil {
+		return refusal(o.request, fence.Path(g.gpus.Devices()[0]), err)
+	}
+	defer unlock()
+
 	var subject atomic.Value // the GPU being worked on, since a call that hangs returns no error
 	subject.Store(fence.TheGPUs)
-	got, err := timed.Start(func() (claimed, error) {
-		return n.claimGPUs(o, g, func(working string) { subject.Store(working) })
+	mode, err := timed.Start(func() (Mode, error) {
+		return n.claimGPUs(o, g, daemons, func(working string) { subject.Store(working) })
 	}).Wait(ctx)
 	if err != nil {
 		return refusal(o.request, subject.Load().(string), err)
 	}
 
-	result := Result{Got: Request{Mode: got.mode, MPS: o.request.MPS}, Paths: fence.Paths(g.gpus.Whole().Devices())}
-	result.InForce = len(result.Paths) > 0
+	result.Got, result.InForce = Request{Mode: mode, MPS: o.request.MPS}, len(devices) > 0
 	if mig := fence.Paths(g.gpus.WithMIG().Devices()); len(mig) > 0 && !o.request.Weak {
 		result.Warning = fmt.Sprintf("mode %s is not set on %s: a MIG instance has no compute mode", o.request, strings.Join(mig, ", "))
 	}
 	if o.request.MPS {
-		if result.Client, err = n.startDaemon(ctx, o, g, got, tasks); err != nil {
+		if result.Client, result.Notice, err = n.holdDaemon(ctx, o, g, daemons.on(devices[0]), tasks, unlock); err != nil {
 			return refusal(o.request, result.Paths[0], err)
 		}
 	}

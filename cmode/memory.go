@@ -97,10 +97,15 @@ func (m *memory) endingGPUs() map[int]remembered {
 	return gpus
 }
 
-func (m *memory) addDaemon(daemon mps.Daemon) {
+// hold records that our step holds a daemon, once for all its groups of tasks.
+func (m *memory) hold(daemon mps.Daemon) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if slices.ContainsFunc(m.daemons, func(d mps.Daemon) bool { return d.Folder == daemon.Folder && d.Dir == daemon.Dir }) {
+		return nil
+	}
 	m.daemons = append(m.daemons, daemon)
+	return daemon.Save()
 }
 
 // daemonsIn returns the daemons that this process has recorded in a step's folder.

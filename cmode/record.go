@@ -32,8 +32,9 @@ type claim struct {
 	Step
 	Mode Mode `json:"mode"`
 	Weak bool `json:"weak,omitempty"`
-	// MPS says that the step uses a daemon. Unless it is a Guest of an outer step, it owns that daemon.
-	MPS   bool `json:"mps,omitempty"`
+	// MPS says that the step has asked for a daemon.
+	MPS bool `json:"mps,omitempty"`
+	// Guest is only kept for release e4e811f, which marked a step that used another step's daemon.
 	Guest bool `json:"guest,omitempty"`
 }
 

@@ -6,13 +6,15 @@ import (
 	"slices"
 
 	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/rundir"
 )
 
 // This file selects GPUs to put back: at a step's end, at a job's end, and before a step.
 
 // Release puts back the GPUs of a step that is ending, which it knows by its Folder or,
-// without one, by its numbers. It returns an error for each GPU that it leaves for later.
+// without one, by its numbers. It returns an error for each GPU that it leaves for later,
+// and for each MPS daemon that has died under the step.
 func (n *Node) Release(step Step) (failures []error) {
 	ctx, stop := n.limits.end.start()
 	defer stop()
@@ -40,8 +42,8 @@ func (n *Node) Release(step Step) (failures []error) {
 	}
 	slices.SortFunc(gpus, func(a, b selected) int { return a.device - b.device })
 
-	failures = append(failures, n.stopDaemons(folders)...)
-	return append(failures, n.startRestoring(gpus)(ctx)...)
+	deaths, notStopped := n.letGo(folders)
+	return slices.Concat(failures, deaths, notStopped, n.startRestoring(gpus)(ctx))
 }
 
 // Mend is a job's epilog: it puts back every GPU that has a dead claim, whoever's it was.
@@ -59,7 +61,7 @@ func (n *Node) Mend(job uint32) (failures []error, drain bool, background func()
 	if err != nil {
 		return []error{err}, false, nil
 	}
-	failures = n.stopDaemons(n.endedSteps())
+	failures = n.mendDaemons(n.endedSteps())
 
 	var now, later []selected
 	for _, device := range devices {
@@ -107,25 +109,22 @@ func (n *Node) isBusy(device int) bool {
 // It touches the driver only if there is something, and the step runs whatever happens.
 func (n *Node) repairBefore(step Step, facts fence.Facts) {
 	var gpus []selected
-	var folders []string
+	includes := func(device, index int) bool { return facts.Includes(device, index, step.ID == externStep) }
 	devices, _ := n.recorded()
 	for _, device := range devices {
 		r, _ := n.load(device)
 		_, dead := n.split(r)
-		if len(dead) == 0 || !facts.Includes(device, likelyIndex(facts.Worker, device, r), step.ID == externStep) {
-			continue
-		}
-		gpus = append(gpus, n.selectGPU(device, r))
-		for _, c := range dead {
-			folders = append(folders, c.Folder)
+		if len(dead) > 0 && includes(device, likelyIndex(facts.Worker, device, r)) {
+			gpus = append(gpus, n.selectGPU(device, r))
 		}
 	}
-	if len(gpus) == 0 {
+	folders := n.endedHolders(func(gpu mps.GPU) bool { return includes(gpu.Device, gpu.Index) })
+	if len(gpus) == 0 && len(folders) == 0 {
 		return
 	}
 	ctx, stop := n.limits.end.start() // never longer than the launch's own limit, which has begun
 	defer stop()
-	failures := n.stopDaemons(folders)
+	failures := n.mendDaemons(folders)
 	for _, err := range append(failures, n.startRestoring(gpus)(ctx)...) {
 		n.log(fmt.Sprintf("before %s: %v", step, err))
 	}

@@ -81,6 +81,7 @@ void put_signals_back(void);
 
 /* state.c */
 bool has_note(struct hook h, const char *kind);
+bool job_has_daemon(struct hook h);
 bool any_step_ended(void);
 bool may_open_a_gpu(void);
 

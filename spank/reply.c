@@ -54,9 +54,18 @@ void report_no_verdict(const struct reply *reply)
 		slurm_error(PREFIX "%s: the worker %s", node_name(), reply->ms_left > 0 ? "died" : "did not answer in time");
 }
 
+static int count_commas(const char *text)
+{
+	int count = 0;
+
+	for (; *text; text++)
+		count += *text == ',';
+	return count;
+}
+
 /*
  * Slurm sets a task's CUDA_VISIBLE_DEVICES after the worker has spoken. Given the line
- * "gpus A,B 2 A 3 B", this turns Slurm's "3" into "B", and what it cannot match into "A,B".
+ * "gpus 0,1 2 A 3 B", this turns Slurm's "3" into "B". A value that names both GPUs, or neither, becomes "0,1".
  */
 void name_gpus(struct hook h)
 {
@@ -72,5 +81,5 @@ void name_gpus(struct hook h)
 		if (strstr(list, entry))
 			strcat(strcat(named, ","), name); /* shorter than the line that it is from */
 	}
-	spank_setenv(h.sp, "CUDA_VISIBLE_DEVICES", *named ? named + 1 : all, 1);
+	spank_setenv(h.sp, "CUDA_VISIBLE_DEVICES", *named && count_commas(named + 1) < count_commas(all) ? named + 1 : all, 1);
 }

@@ -18,6 +18,20 @@ bool has_note(struct hook h, const char *kind)
 	return !access(path, F_OK);
 }
 
+bool job_has_daemon(struct hook h)
+{
+	char pattern[64];
+	uint32_t job = 0;
+	glob_t records;
+
+	spank_get_item(h.sp, S_JOB_ID, &job);
+	snprintf(pattern, sizeof(pattern), STATE_DIR "/steps/%u.*/mps*", job);
+	if (glob(pattern, GLOB_NOSORT, NULL, &records))
+		return false;
+	globfree(&records);
+	return true;
+}
+
 /* A step's folder outlives its lock only while something of the step is left to put back. */
 bool any_step_ended(void)
 {

@@ -11,7 +11,7 @@
 
 static struct {
 	bool active, is_extern;
-	bool asked; /* else the worker only tidies up, and a task can run without it */
+	bool asked; /* else the worker only tidies up or names a daemon, and a task can run without it */
 	int channel;
 	int gate[2]; /* see wait_until_placed() */
 	pid_t worker;
@@ -80,7 +80,7 @@ void step_begin(struct hook h)
 		spank_unsetenv(h.sp, "SLURM_STEP_GPU_CMODE");
 		step.asked = has_request(h) || has_note(h, "default") || may_have_missed_default(h, id);
 	}
-	step.active = step.asked || inherits_our_daemon(h) || (may_have_gpu(h, id) && any_step_ended());
+	step.active = step.asked || inherits_our_daemon(h) || (may_have_gpu(h, id) && (job_has_daemon(h) || any_step_ended()));
 	if (step.active)
 		open_sockets();
 }

@@ -135,27 +135,36 @@ func TestNoStepKeepsAnotherJobsDaemon(t *testing.T) {
 	job.Finish()
 }
 
-func TestMPSRefusals(t *testing.T) {
+func TestEachRefusalUnderMPSHasACureThatWorks(t *testing.T) {
 	r := withMPS(rig.Usual(t))
 	job := r.OK("sbatch --parsable -w n1 --gres gpu:1 --gpu_cmode=mps --wrap 'hold a'")
 	r.Reached("a")
+	srun := "srun --overlap --jobid " + job + " --gpu_cmode="
 	for _, mode := range []string{"shared", "exclusive"} {
-		assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to " + mode + ": the MPS daemon of job " + job + " step batch (alice) serves it: ask for mps, or use other GPUs"},
-			r.Refused("srun --gres gpu:1 --jobid "+job+" --gpu_cmode="+mode+" true"))
+		assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to " + mode + ": the job's MPS daemon serves it: ask for mps"}, r.Refused(srun+mode+" true"))
 	}
-	kill(r, r.N1.Daemons()...)
-	assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to mps: the MPS daemon of the job's script no longer answers"},
-		r.Refused("srun --gres gpu:1 --jobid "+job+" --gpu_cmode=mps true"))
+	assertServed(t, r.OK(srun+"mps cuda-app"), "n1-0", 1)
+	r.Admin(r.N1, "rm /dev/shm/gpu_cmode.*/pipes/control")
+	assert.Contains(t, lines(r.Refused(srun+"mps true")...), "runs, but does not answer: submit the job again")
 	r.Continue("a")
 	r.Ended(job)
 
-	first := r.Hold("alice", "b", "salloc -w n1 --gres gpu:1 srun --overlap --gpu_cmode=mps hold b")
-	assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to mps: the MPS daemon of job " + first.Job +
-		" step 0 (alice) serves it: ask for mps on sbatch, or start the processes in one step"},
-		r.Refused("srun --overlap --gres gpu:1 --gpu_cmode=mps --jobid "+first.Job+" true"))
+	job = allocate(r, "-w n1 --gres gpu:2")
+	srun = "srun --overlap --jobid " + job + " --gpu_cmode="
+	first := r.Hold("alice", "b", srun+"mps --gres gpu:1 hold b")
+	for _, mode := range []string{"mps", "shared"} {
+		assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to " + mode + ": the job's MPS daemon has only some of the task's GPUs: " +
+			"use mps on the same GPUs as the job's other steps, or wait until they have ended"}, r.Refused(srun+mode+" --gres gpu:2 true"))
+	}
+	assertServed(t, r.OK(srun+"mps --gres gpu:1 cuda-app"), "n1-0", 1)
 	first.Finish()
+	assertServed(t, r.OK(srun+"mps --gres gpu:2 cuda-app"), "n1-0", 1)
+	r.OK("scancel " + job)
 
-	assert.Contains(t, lines(r.Refused("srun -w n1 -n2 --gres gpu:3 --gpu-bind=mask_gpu:0x3,0x6 --gpu_cmode=mps true")...), "sets of GPUs overlap but differ")
+	const bound = "srun -w n1 -n2 --gres gpu:3 --gpu_cmode=mps --gpu-bind=mask_gpu:"
+	assert.Contains(t, lines(r.Refused(bound+"0x3,0x6 true")...), "sets of GPUs overlap but differ")
+	assertServed(t, r.OK(bound+"0x3,0x3 cuda-app"), "n1-0 n1-0", 1)
+	assertServed(t, r.OK(bound+"0x3,0x4 cuda-app"), "n1-0 n1-2", 2)
 	r.Settled()
 	assert.Contains(t, r.Login.Root("srun -w n1 --gres gpu:1 --gpu_cmode=mps true").Err, "a daemon of root's would serve every user")
 }
@@ -170,6 +179,8 @@ func TestMPSIsForWholeGPUs(t *testing.T) {
 			for _, gres := range []string{kind + ":10", "gpu:4"} {
 				assert.Contains(t, lines(r.Refused("srun -w n1 --gres "+gres+" --gpu_cmode=mps true")...), "the daemon is for whole GPUs")
 			}
+			assertServed(t, r.OK("srun -w n1 --gres gpu:1 --gpu_cmode=mps cuda-app"), "n1-0", 1)
+			assert.Equal(t, kind == "mps", strings.Contains(r.N1.Root("gpu-cmode check").Err, "warning: n1 has gres/mps and allows mode mps"))
 		})
 	}
 }
@@ -184,9 +195,14 @@ func TestPromiseTaskRunsOnlyOnceItsDaemonAnswers(t *testing.T) {
 		assert.Empty(t, r.N1.Traces())
 	}
 	r.N1.MPSFault("fail")
-	refused(`the MPS daemon did not start: exit status 1, with the output "no CUDA-capable device is detected"`)
+	refused(`the MPS daemon did not start: exit status 1; it printed "no CUDA-capable device is detected", and control.log ends with "probing\nFailed to initialize"`)
+	assert.Equal(t, cluster.Result{}, r.N1.Root("gpu-cmode check"))
 	r.N1.MPSFault("hang")
-	refused("the MPS daemon did not answer within " + timeout)
+	refused("the MPS daemon did not answer within " + timeout + `; control.log ends with ""`)
+	assert.Equal(t, cluster.Result{Err: "gpu_cmode: warning: /dev/nvidia0: the last 2 MPS daemons did not start, the latest for job 2: " +
+		"see slurmd's log, and try a job with mps"}, r.N1.Root("gpu-cmode check"))
+	r.N1.MPSFault("")
+	r.OK("srun -w n1 --gres gpu:1 --gpu_cmode=mps true")
 	for _, program := range []string{"nvidia-cuda-mps-server", "nvidia-cuda-mps-control"} {
 		r.Admin(r.N1, "rm /usr/*bin/"+program)
 		cause := "cannot find " + program + ": install it, or add its folder to nvidia_path="

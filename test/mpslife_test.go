@@ -2,6 +2,7 @@ package test
 
 import (
 	"encoding/json"
+	"path"
 	"strings"
 	"testing"
 
@@ -35,6 +36,35 @@ func TestPromiseNoDaemonOutlivesItsJob(t *testing.T) {
 			assert.Empty(t, r.N1.Traces(), name)
 			r.N1.MPSFault("")
 		}
+	})
+}
+
+// With a debugger, a user can make the daemon start any program, outside every step.
+func TestPromiseNothingThatTheDaemonStartsOutlivesIt(t *testing.T) {
+	r := withMPS(rig.Own(t, cluster.Options{}))
+	r.Admin(r.N1, `mv /usr/sbin/nvidia-cuda-mps-server /opt; printf '%s\n' '#!/bin/sh' 'env -i setsid -f /cluster/bin/hold stray >/dev/null' \
+		'exec /opt/nvidia-cuda-mps-server' | install /dev/stdin /usr/sbin/nvidia-cuda-mps-server`)
+	job := r.Hold("alice", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=mps cuda-app hold a")
+	r.Reached("stray")
+	job.Finish()
+	assert.Equal(t, cluster.Result{Code: 1}, r.N1.Root("pgrep -f 'hold [s]tray'"))
+}
+
+// Slurm removes a job's cgroup after its last step, unless the daemon is still in it then.
+func TestPromiseDaemonThatOutlivesTheLastStepLeavesNoCgroup(t *testing.T) {
+	forEach(t, "no_contain", func(t *testing.T, r *rig.Rig) {
+		job := withMPS(r).Hold("alice", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=mps hold a")
+		leaf := r.N1.Cgroups("gpu_cmode.")
+		require.Len(t, leaf, 1)
+		// The release finds no record that it can read, and so leaves the daemon to reset.
+		kill(r, r.N1.Workers()...)
+		r.Admin(r.N1, "cd /run/gpu_cmode/steps/*; cp mps0 /root/; echo >mps0")
+		job.Finish()
+		r.AllEnded()
+		require.Len(t, r.N1.Daemons(), 1)
+		r.Admin(r.N1, "cp /root/mps0 /run/gpu_cmode/steps/*/ && gpu-cmode reset")
+		assert.Empty(t, r.N1.Traces())
+		assert.Empty(t, r.N1.Cgroups(path.Base(path.Dir(leaf[0]))))
 	})
 }
 
@@ -72,9 +102,10 @@ func TestPromiseDaemonIsTheUsersAndInsideTheJob(t *testing.T) {
 			"srun -w n1 --gres gpu:1 --gpu_cmode=mps bash -c 'echo $$ >task; echo $CUDA_MPS_PIPE_DIRECTORY >pipes; cuda-app hold a'")
 		pid, pipes := r.N1.Daemons()[0], r.Read("pipes")
 		look := func(pid string) string {
-			return r.Admin(r.N1, "cd /proc/"+pid+"; grep -E '^(Uid|Gid|Groups|CapEff)' status; cat cgroup")
+			return r.Admin(r.N1, "cd /proc/"+pid+"; grep -E '^(Uid|Gid|Groups|CapEff)' status; sed -E 's,/(step_|gpu_cmode).*,,' cgroup")
 		}
 		assert.Equal(t, look(r.Read("task")), look(pid))
+		assert.NotContains(t, r.Admin(r.N1, "cat /proc/"+pid+"/cgroup"), "step_")
 		assert.Regexp(t, `Groups:\s5001 6000`, look(pid))
 		assert.Equal(t, "SigBlk:\t0000000000000000", r.Admin(r.N1, "grep SigBlk /proc/"+pid+"/status"))
 		assert.Equal(t, "CUDA_MPS_LOG_DIRECTORY CUDA_MPS_PIPE_DIRECTORY CUDA_VISIBLE_DEVICES PATH PWD",
@@ -91,7 +122,7 @@ func TestPromiseDaemonIsTheUsersAndInsideTheJob(t *testing.T) {
 			GPUs []struct{ MPS json.RawMessage }
 		}
 		require.NoError(t, json.Unmarshal([]byte(r.Admin(r.N1, "gpu-cmode status --json")), &status))
-		assert.JSONEq(t, `{"pid": `+pid+`, "pipe_directory": "`+pipes+`"}`, string(status.GPUs[0].MPS))
+		assert.JSONEq(t, `{"pid": `+pid+`, "pipe_directory": "`+pipes+`", "ok": true}`, string(status.GPUs[0].MPS))
 		assert.Equal(t, cluster.Result{}, r.N1.Root("gpu-cmode check && gpu-cmode reset"))
 		assertServed(t, job.Finish().Out, "n1-0", 1)
 	})

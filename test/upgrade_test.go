@@ -48,7 +48,7 @@ func TestPromiseJobWithWorkersAndADaemonRunsThroughAnUpgrade(t *testing.T) {
 			job := r.OK(`sbatch --parsable -o out -N2 --gres gpu:2 --gpu_cmode=mps --wrap '
 				srun -N1 -w n2 --gres gpu:1 --gpu_cmode=prohibited hold b &
 				srun -N1 -w n1 --gres gpu:1 cuda-app hold a
-				srun -N1 -w n1 --gres gpu:1 cuda-app; cuda-app; wait; hold c'`)
+				srun -N1 -w n1 --gres gpu:1 cuda-app; env -u SLURM_GPU_CMODE srun -N1 -w n1 cuda-app; cuda-app; wait; hold c'`)
 			r.Reached("a")
 			r.Reached("b")
 			modesBecome(r, "EESS", "PESS")
@@ -71,7 +71,7 @@ func TestPromiseJobWithWorkersAndADaemonRunsThroughAnUpgrade(t *testing.T) {
 			}
 			r.Continue("c")
 			r.Ended(job)
-			assertServed(t, r.Read("out"), "n1-0 n1-0 n1-0", 1)
+			assertServed(t, r.Read("out"), "n1-0 n1-0 n1-0 n1-0", 1)
 			modesBecome(r, "SSSS", "SSSS")
 			assert.NotRegexp(t, "gpu_cmode: .*cannot", r.N1.Log()+r.N2.Log())
 			r.N1.SetModes("EEEE")

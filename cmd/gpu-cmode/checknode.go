@@ -44,6 +44,10 @@ func (c *checker) checkNode(settings cmode.Settings) {
 		if err := mps.CheckPrograms(settings.NvidiaPath); err != nil {
 			c.siteFault("allow= lists mps, but: %w", err)
 		}
+		if c.node.Listed && c.node.Count("mps") > 0 {
+			warn("%s has gres/mps and allows mode mps: Slurm's sample prolog for gres/mps takes this plugin's daemon "+
+				"for its own, and sets the node down; offer only one of the two here", c.name)
+		}
 	}
 	// A partition's default needs the prolog.
 	noProlog := warn
@@ -89,6 +93,7 @@ func (c *checker) checkGPUs(h host, settings cmode.Settings) bool {
 	}
 	if os.Geteuid() == 0 {
 		c.checkModes(h, gpus)
+		warnOfDaemons(gpus)
 	} else {
 		warn("the GPUs' modes, the claims in /run/gpu_cmode and slurmd are not checked: that part needs root")
 	}
@@ -108,6 +113,18 @@ func (c *checker) checkModes(h host, first []cmode.Status) {
 			return was.GPU == gpu.GPU && was.Mode == gpu.Mode && was.Expected == gpu.Expected
 		}) {
 			c.fault("%s is %s, but should be %s: run gpu-cmode reset", gpu.Path, gpu.Mode, gpu.Expected)
+		}
+	}
+}
+
+// warnOfDaemons finds no fault, since a user can cause all of this.
+func warnOfDaemons(gpus []cmode.Status) {
+	for _, gpu := range gpus {
+		if gpu.DaemonDied {
+			warn("%s: the MPS daemon of job %d has died; what it has left goes with the steps that hold it", gpu.Path, gpu.Daemon.Job())
+		}
+		if gpu.Warning != "" {
+			warn("%s: %s", gpu.Path, gpu.Warning)
 		}
 	}
 }

@@ -27,6 +27,7 @@ type (
 	mpsJSON struct {
 		PID   int    `json:"pid"`
 		Pipes string `json:"pipe_directory"`
+		OK    bool   `json:"ok"`
 	}
 	holderJSON struct {
 		Job  uint32     `json:"job"`
@@ -70,7 +71,9 @@ func printTable(gpus []cmode.Status) error {
 		} else if wrongMode(gpu) {
 			mode += " (! should be " + string(gpu.Expected) + ")"
 		}
-		if gpu.Daemon != nil {
+		if gpu.DaemonDied {
+			mode += fmt.Sprintf(", mps (! pid %d has died)", gpu.Daemon.PID)
+		} else if gpu.Daemon != nil {
 			mode += fmt.Sprintf(", mps (pid %d)", gpu.Daemon.PID)
 		}
 		var holders []string
@@ -96,7 +99,7 @@ func printJSON(gpus []cmode.Status) error {
 			entry.Error = gpu.Err.Error()
 		}
 		if gpu.Daemon != nil {
-			entry.MPS = &mpsJSON{gpu.Daemon.PID, gpu.Daemon.Pipes()}
+			entry.MPS = &mpsJSON{gpu.Daemon.PID, gpu.Daemon.Pipes(), !gpu.DaemonDied}
 		}
 		for _, h := range gpu.Holders {
 			entry.Holders = append(entry.Holders, holderJSON{h.Job, h.Name(), h.User, h.Mode})

@@ -2,6 +2,7 @@ package mps
 
 import (
 	"fmt"
+	"strconv"
 	"strings"
 )
 
@@ -12,15 +13,18 @@ type Client struct {
 	// the daemon's GPUs, which Slurm does not.
 	Visible string
 	// Renames holds pairs of a name that Slurm may use and a UUID. Without a fence, only
-	// Slurm's own value tells which of the step's GPUs a task is bound to.
+	// Slurm's own value tells whether a task is bound to just some of the step's GPUs.
 	Renames []string
 }
 
-// Client returns the environment of a task that has these of the daemon's GPUs.
+// Client returns the environment of a task that has these of the daemon's GPUs. It has UUIDs
+// only where numbers would name other GPUs, since some programs crash on them.
 func (d Daemon) Client(gpus []GPU) *Client {
 	c := &Client{Pipes: d.Pipes()}
-	if d.Unfenced || len(gpus) != len(d.GPUs) {
+	if len(gpus) != len(d.GPUs) {
 		c.Visible = uuids(gpus)
+	} else if d.Unfenced {
+		c.Visible = numbers(len(gpus))
 	}
 	for _, gpu := range gpus {
 		if d.Unfenced {
@@ -34,6 +38,14 @@ func uuids(gpus []GPU) string {
 	var names []string
 	for _, gpu := range gpus {
 		names = append(names, gpu.UUID)
+	}
+	return strings.Join(names, ",")
+}
+
+func numbers(count int) string {
+	var names []string
+	for i := range count {
+		names = append(names, strconv.Itoa(i))
 	}
 	return strings.Join(names, ",")
 }

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -40,13 +41,18 @@ type User struct {
 // Daemon is root's record of a daemon. Later releases must be able to read it.
 type Daemon struct {
 	Version  int       `json:"version"`
-	Dir      string    `json:"dir"`    // the folder of the step that owns it, where this record is
+	Dir      string    `json:"dir"`    // the folder of the step that has this copy of the record
 	Folder   string    `json:"folder"` // root's, with two of the user's in it
 	Inode    [2]uint64 `json:"inode"`  // of Folder, with its device; 0 until PID is known
 	GPUs     []GPU     `json:"gpus"`
 	Unfenced bool      `json:"unfenced"`
 	User
 	PID int `json:"pid"` // also its session's; 0 until it is about to start
+
+	// Release e4e811f wrote none of these. Its daemons are in a task's cgroups.
+	Starting bool     `json:"starting,omitempty"` // it has not answered yet
+	Cgroups  []Cgroup `json:"cgroups,omitempty"`
+	Logs     string   `json:"logs,omitempty"` // the LogsVar of the step that started it
 }
 
 // New describes a daemon that has not started.
@@ -54,6 +60,21 @@ func New(dir string, job uint32, gpus []GPU, unfenced bool) Daemon {
 	// Seeded by the kernel, so nobody can take the name first. crypto/rand would slow every srun's start.
 	folder := fmt.Sprintf(folderFormat, job, rand.Uint64())
 	return Daemon{Version: rundir.Version, Dir: dir, Folder: folder, GPUs: gpus, Unfenced: unfenced}
+}
+
+// Job returns the id of the job that it belongs to.
+func (d Daemon) Job() (job uint32) {
+	_, _ = fmt.Sscanf(d.Folder, folderPrefix+"%d.", &job) // Valid has seen to that
+	return job
+}
+
+// Devices returns the numbers of its GPUs, in ascending order.
+func (d Daemon) Devices() (devices []int) {
+	for _, gpu := range d.GPUs {
+		devices = append(devices, gpu.Device)
+	}
+	slices.Sort(devices)
+	return devices
 }
 
 // Pipes returns the value of PipesVar.

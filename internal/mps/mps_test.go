@@ -26,17 +26,18 @@ func TestProcessIsTheDaemonsOnlyWithItsUserSessionAndFolder(t *testing.T) {
 		process
 		owned bool
 	}{
-		"the daemon":                 {process{1004, "4242", ours}, true},
-		"a client":                   {process{1004, "4243", ours}, false},
-		"another user's":             {process{1005, "4242", ours}, false},
-		"the id has been used again": {process{1004, "4242", with("PATH=/bin")}, false},
-		"and by another daemon":      {process{1004, "4242", with(PipesVar + "=" + daemon("", 0).Pipes())}, false},
-		"a folder that starts alike": {process{1004, "4242", with(PipesVar + "=" + d.Pipes() + "2")}, false},
+		"the daemon":                    {process{1004, "4242", false, ours}, true},
+		"one that has left its session": {process{1004, "4243", true, with()}, true},
+		"a client":                      {process{1004, "4243", false, ours}, false},
+		"another user's":                {process{1005, "4242", false, ours}, false},
+		"the id has been used again":    {process{1004, "4242", false, with("PATH=/bin")}, false},
+		"and by another daemon":         {process{1004, "4242", false, with(PipesVar + "=" + daemon("", 0).Pipes())}, false},
+		"a folder that starts alike":    {process{1004, "4242", false, with(PipesVar + "=" + d.Pipes() + "2")}, false},
 	} {
 		assert.Equal(t, c.owned, d.owns(c.process), name)
 	}
 	d.PID = 0
-	assert.False(t, d.owns(process{1004, "0", ours}), "a daemon that never started")
+	assert.False(t, d.owns(process{1004, "0", false, ours}), "a daemon that never started")
 }
 
 func TestRecordMayNameOnlyAFolderThatWeMake(t *testing.T) {
@@ -62,14 +63,38 @@ func TestRecordMayNameOnlyAFolderThatWeMake(t *testing.T) {
 func TestRecordThatCannotBeReadIsKeptAndReported(t *testing.T) {
 	dir := t.TempDir()
 	good, bad := daemon(dir, 0), daemon(dir, 1)
-	require.NoError(t, good.save())
+	require.NoError(t, good.Save())
 	bad.Version = 99
-	require.NoError(t, bad.save())
+	require.NoError(t, bad.Save())
 	for _, cause := range []string{"it was written by a newer gpu_cmode", "it is damaged"} {
 		daemons, err := List(dir)
 		assert.Equal(t, []Daemon{good}, daemons)
 		assert.ErrorContains(t, err, dir+"/mps1: "+cause)
-		require.NoError(t, bad.forget())
+		require.NoError(t, bad.Forget())
 		require.NoError(t, os.Truncate(dir+"/mps1", 40))
 	}
+}
+
+func TestJobsCgroupsAreTheTasksCutAtTheStep(t *testing.T) {
+	for tasks, want := range map[string][]Cgroup{
+		"0::/system.slice/slurmstepd.scope/job_7/step_0/user/task_1\n": {{"", "/system.slice/slurmstepd.scope/job_7"}},
+		"0::/step_node.scope/s8F3K2/step_batch/user/task_0\n":          {{"", "/step_node.scope/s8F3K2"}},
+		"5:cpu,cpuacct:/slurm/uid_1/job_7/step_0/task_0\n4:freezer:/slurm/uid_1/job_7/step_0\n1:name=systemd:/slurmd.service\n0::/\n": {
+			{"cpu", "/slurm/uid_1/job_7"}, {"freezer", "/slurm/uid_1/job_7"},
+		},
+		"0::/system.slice/slurmd.service\n": nil,
+		"":                                  nil,
+	} {
+		assert.Equal(t, want, jobCgroups(tasks), tasks)
+	}
+	assert.Equal(t, "/sys/fs/cgroup/etc", Cgroup{"..", "/../../etc"}.folder(), "root removes by this path")
+}
+
+func TestTaskSeesUUIDsOnlyIfItHasPartOfItsDaemonsGPUs(t *testing.T) {
+	d := daemon("", 2, 3)
+	assert.Empty(t, d.Client(d.GPUs).Visible, "Slurm's own numbers are right")
+	assert.Equal(t, "GPU-d", d.Client(d.GPUs[1:]).Visible)
+	d.Unfenced = true
+	assert.Equal(t, "0,1", d.Client(d.GPUs).Visible)
+	assert.Equal(t, "GPU-d", d.Client(d.GPUs[1:]).Visible)
 }

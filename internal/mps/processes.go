@@ -14,14 +14,18 @@ import (
 type process struct {
 	uid     uint32
 	session string
+	inLeaf  bool // it is in the daemon's own cgroup, where only root can put one
 	// environment is read only if it matters: for a process that is stuck, the read can hang.
 	environment func() []string
 }
 
-// owns is the proof that a process is the daemon, or something that it has started. Only the
-// daemon's descendants can be in its session. That id is used again once they have all ended,
-// but not together with the user and the folder's random name.
+// owns is the proof that a process is the daemon, or something that it has started. Where a daemon
+// has no cgroup of its own, its session must do: only its descendants can be in that. The id is
+// used again once they have all ended, but not together with the user and the folder's random name.
 func (d Daemon) owns(p process) bool {
+	if p.inLeaf {
+		return true
+	}
 	if d.PID == 0 || p.uid != d.UID || p.session != strconv.Itoa(d.PID) {
 		return false
 	}
@@ -32,20 +36,35 @@ func (d Daemon) owns(p process) bool {
 func (d Daemon) processes(known []*os.Process) []*os.Process {
 	found := slices.DeleteFunc(known, hasEnded)
 	entries, _ := os.ReadDir("/proc")
+	members := d.leafMembers()
 	for _, entry := range entries {
 		pid, err := strconv.Atoi(entry.Name())
-		if err != nil || ownerOf(pid) != d.UID || slices.ContainsFunc(found, func(p *os.Process) bool { return p.Pid == pid }) {
+		isMember := slices.Contains(members, entry.Name())
+		if err != nil || (!isMember && ownerOf(pid) != d.UID) || slices.ContainsFunc(found, func(p *os.Process) bool { return p.Pid == pid }) {
 			continue
 		}
 		// Before the proof: where the kernel can, this pins the process that it is about.
 		pinned, _ := os.FindProcess(pid)
-		if d.owns(process{ownerOf(pid), status(pid, "NSsid"), func() []string { return environmentOf(pid) }}) {
+		if d.owns(process{
+			uid: ownerOf(pid), session: status(pid, "NSsid"), inLeaf: isMember && d.isInLeaf(pid),
+			environment: func() []string { return environmentOf(pid) },
+		}) {
 			found = append(found, pinned)
 		} else {
 			_ = pinned.Release()
 		}
 	}
 	return found
+}
+
+// HasDied reports whether a daemon that has answered is gone. Its server may still run.
+func (d Daemon) HasDied() bool {
+	died := d.PID != 0 && !d.Starting
+	for _, p := range d.processes(nil) {
+		died = died && status(p.Pid, "NSpid") != strconv.Itoa(d.PID)
+		_ = p.Release()
+	}
+	return died
 }
 
 // ownerOf returns 0, which is no daemon's user, for a process that has gone.

@@ -3,7 +3,6 @@ package mps
 import (
 	"cmp"
 	"fmt"
-	"slices"
 
 	"gpu_cmode/internal/rundir"
 )
@@ -19,37 +18,47 @@ func recordPath(dir string, firstDevice int) string { return fmt.Sprintf("%s/mps
 
 func (d Daemon) recordPath() string { return recordPath(d.Dir, d.GPUs[0].Device) }
 
-func (d Daemon) save() error { return rundir.Write(d.recordPath(), &d) }
+// Save makes the step whose folder is Dir a holder of the daemon.
+func (d Daemon) Save() error { return rundir.Write(d.recordPath(), &d) }
 
-// forget removes the record, unless it cannot be read.
-func (d Daemon) forget() error {
-	if found, _ := rundir.Read(d.recordPath(), &Daemon{}); !found {
+// Forget undoes Save, unless the record cannot be read.
+func (d Daemon) Forget() error {
+	if copied, _ := d.CopyIn(d.Dir); copied == nil {
 		return nil
 	}
 	return rundir.Remove(d.recordPath())
+}
+
+// CopyIn returns a step's copy of the daemon's record, or nil.
+func (d Daemon) CopyIn(dir string) (*Daemon, error) {
+	copied, err := read(dir, d.GPUs[0].Device)
+	if copied == nil || copied.Folder != d.Folder {
+		return nil, err
+	}
+	return copied, nil
+}
+
+func read(dir string, firstDevice int) (*Daemon, error) {
+	var d Daemon
+	found, err := rundir.Read(recordPath(dir, firstDevice), &d)
+	if err != nil {
+		return nil, fmt.Errorf("%w; once its job has ended, stop the job's MPS daemon if it runs, and remove the file", err)
+	}
+	if !found {
+		return nil, nil
+	}
+	d.Dir = dir
+	return &d, nil
 }
 
 // List returns the daemons that a step's folder records, and an error if it may have more.
 func List(dir string) (daemons []Daemon, first error) {
 	devices, first := rundir.Numbered(dir, "mps")
 	for _, device := range devices {
-		var d Daemon
-		if found, err := rundir.Read(recordPath(dir, device), &d); err != nil {
-			first = cmp.Or(first, fmt.Errorf("%w; once its job has ended, stop the job's MPS daemon if it runs, and remove the file", err))
-		} else if found {
-			d.Dir = dir
-			daemons = append(daemons, d)
+		d, err := read(dir, device)
+		if first = cmp.Or(first, err); d != nil {
+			daemons = append(daemons, *d)
 		}
 	}
 	return daemons, first
-}
-
-// UsesAll reports whether the daemon has started, and has each of these GPUs.
-func (d Daemon) UsesAll(devices ...int) bool {
-	for _, device := range devices {
-		if !slices.ContainsFunc(d.GPUs, func(gpu GPU) bool { return gpu.Device == device }) {
-			return false
-		}
-	}
-	return d.PID != 0
 }

@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strings"
+	"os/exec"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,35 +17,48 @@ import (
 
 const pollInterval = 2 * time.Millisecond
 
-// Start starts the daemon in the caller's cgroups, and returns it once it answers. Of one
-// that has started before, it only checks that it answers.
-func (d Daemon) Start(ctx context.Context, user User, nvidiaPath []string) (Daemon, error) {
+// Started is the result of Start.
+type Started struct {
+	Daemon  `json:"daemon"`
+	Warning string `json:"warning,omitempty"` // for the user
+}
+
+// Start starts the daemon from a task, in that task's mounts and its job's cgroups, and returns it
+// once it answers. Of one that has started before, it only checks that it answers.
+func (d Daemon) Start(ctx context.Context, user User, logs Logs, nvidiaPath []string) (Started, error) {
 	if user.UID == 0 {
-		return d, errors.New("a daemon of root's would serve every user: submit the job as another user")
+		return Started{Daemon: d}, errors.New("a daemon of root's would serve every user: submit the job as another user")
 	}
 	if d.PID != 0 {
-		if err := d.tell(ctx, "get_server_list", "", nvidiaPath); err != nil {
-			return d, cmp.Or(context.Cause(ctx), errors.New("the MPS daemon of the job's script no longer answers"))
-		}
-		return d, nil
+		return d.join(ctx, logs, nvidiaPath)
 	}
 	programs, err := findPrograms(nvidiaPath)
 	if err != nil {
-		return d, err
+		return Started{Daemon: d}, err
 	}
-	d.User = user
+	cgroups, _ := os.ReadFile("/proc/self/cgroup") // a kernel without cgroups has no such file
+	d.User, d.Cgroups, d.Logs, d.Starting = user, jobCgroups(string(cgroups)), logs.Asked, true
 	// Record it first, so that whatever exists can be found after we are killed.
-	if err := d.save(); err != nil {
-		return d, err
+	if err := d.Save(); err != nil {
+		return Started{Daemon: d}, err
 	}
-	err = d.launch(ctx, programs)
-	if err != nil {
-		_ = d.stop(time.Second, false, nvidiaPath, func(string) {}) // if this fails, the record stays for the release
+	folder, warning := d.makeLogs(ctx, programs, logs)
+	if d, err = d.launch(ctx, programs, folder); err != nil && d.kill(time.Second, nil, "", func(string) {}) == nil {
+		_ = d.Forget() // if either fails, the record stays for the release
 	}
-	return d, err
+	return Started{d, warning}, err
 }
 
-func (d Daemon) logs() string { return d.Folder + "/logs" }
+func (d Daemon) join(ctx context.Context, logs Logs, nvidiaPath []string) (Started, error) {
+	joined := Started{Daemon: d}
+	if d.tell(ctx, "get_server_list", "", nvidiaPath) != nil {
+		return joined, errors.New("the job's MPS daemon runs, but does not answer: submit the job again")
+	}
+	if logs.Asked != "" && logs.Asked != d.Logs {
+		joined.Warning = LogsVar + " has no effect, since the job's MPS daemon runs already: set it before you submit the job"
+	}
+	return joined, nil
+}
 
 // makeFolders returns a file for the daemon's output.
 func (d *Daemon) makeFolders() (*os.File, error) {
@@ -53,7 +66,7 @@ func (d *Daemon) makeFolders() (*os.File, error) {
 		return nil, err
 	}
 	output, err := os.Create(d.Folder + "/output")
-	for _, dir := range []string{d.Pipes(), d.logs()} {
+	for _, dir := range []string{d.Pipes(), d.privateLogs()} {
 		err = cmp.Or(err, os.Mkdir(dir, 0o700), os.Chown(dir, int(d.UID), int(d.GID)))
 	}
 	var info unix.Stat_t
@@ -62,31 +75,43 @@ func (d *Daemon) makeFolders() (*os.File, error) {
 	return output, err
 }
 
-func (d *Daemon) launch(ctx context.Context, programs programs) error {
+// launch returns the daemon as far as it has got, also with an error.
+func (d Daemon) launch(ctx context.Context, programs programs, logs string) (Daemon, error) {
 	output, err := d.makeFolders()
 	if err != nil {
-		return err
+		return d, err
 	}
 	defer func() { _ = output.Close() }()
-	// The shell holds the daemon back until its process id is on record. With -d, only
-	// files that the user can write would tell that id.
+	// The shell holds the daemon back until it is on record, and in the job's cgroups. With -d,
+	// only files that the user can write would tell its process id.
 	cmd := programs.command(context.Background(), d.User, "/bin/sh", "-c", `read -r _ && exec "$0" -f </dev/null`, programs.control)
-	cmd.Env = append(cmd.Env, PipesVar+"="+d.Pipes(), "CUDA_MPS_LOG_DIRECTORY="+d.logs(), "CUDA_VISIBLE_DEVICES="+uuids(d.GPUs))
+	cmd.Env = append(cmd.Env, PipesVar+"="+d.Pipes(), LogsVar+"="+logs, "CUDA_VISIBLE_DEVICES="+uuids(d.GPUs))
 	cmd.Stdout, cmd.Stderr = output, output
 	gate, err := cmd.StdinPipe()
 	if err == nil {
 		err = startUnblocked(cmd)
 	}
 	if err != nil {
-		return err
+		return d, err
 	}
 	defer func() { _ = gate.Close() }()
 	d.PID = cmd.Process.Pid
-	if err := d.save(); err != nil {
-		return err
+	if err := d.Save(); err != nil {
+		return d, err
+	}
+	if err := d.enterCgroups(); err != nil {
+		return d, err
 	}
 	_, _ = io.WriteString(gate, "\n") // if the shell has died, Wait says so
 
+	if err := d.awaitAnswer(ctx, cmd, programs); err != nil {
+		return d, fmt.Errorf("%w; %s", err, d.lastWords(programs, logs, output))
+	}
+	d.Starting = false
+	return d, d.Save()
+}
+
+func (d Daemon) awaitAnswer(ctx context.Context, cmd *exec.Cmd, programs programs) error {
 	ended := make(chan struct{})
 	crash.Go(func() {
 		_ = cmd.Wait()
@@ -95,9 +120,7 @@ func (d *Daemon) launch(ctx context.Context, programs programs) error {
 	for {
 		select {
 		case <-ended:
-			words := make([]byte, 200)
-			n, _ := output.ReadAt(words, 0)
-			return fmt.Errorf("the MPS daemon did not start: %s, with the output %q", cmd.ProcessState, strings.TrimSpace(string(words[:n])))
+			return fmt.Errorf("the MPS daemon did not start: %s", cmd.ProcessState)
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		case <-time.After(pollInterval):

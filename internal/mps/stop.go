@@ -1,7 +1,6 @@
 package mps
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,34 +9,14 @@ import (
 	"slices"
 	"time"
 
-	"gpu_cmode/internal/crash"
 	"gpu_cmode/internal/timed"
 )
 
 // quitPatience is how long a daemon may take to quit. It gives its clients one second.
 const quitPatience = 3 * time.Second
 
-// Stop ends daemons and their servers, and removes their folders and records.
-func Stop(daemons []Daemon, timeout time.Duration, nvidiaPath []string, log func(string)) error {
-	late := fmt.Errorf("it did not end within %gs", timeout.Seconds())
-	errs := make(chan error)
-	for _, d := range daemons {
-		crash.Go(func() {
-			_, err := timed.Run(timeout, late, func() (any, error) { return nil, d.stop(timeout, true, nvidiaPath, log) })
-			if err != nil {
-				err = fmt.Errorf("process %d with %s: %w", d.PID, d.Folder, err)
-			}
-			errs <- err
-		})
-	}
-	var first error
-	for range daemons {
-		first = cmp.Or(first, <-errs)
-	}
-	return first
-}
-
-func (d Daemon) stop(timeout time.Duration, politely bool, nvidiaPath []string, log func(string)) error {
+// Stop ends the daemon and its server, and removes its folder and its cgroup.
+func (d Daemon) Stop(timeout time.Duration, nvidiaPath []string, log func(string)) error {
 	alive, root := d.processes(nil), ""
 	if _, err := os.Lstat(d.Folder); err != nil && len(alive) > 0 {
 		// The job has its own /dev/shm. Once no process is left there, Slurm removes it with the job.
@@ -46,7 +25,7 @@ func (d Daemon) stop(timeout time.Duration, politely bool, nvidiaPath []string, 
 			root = fmt.Sprint("/proc/self/fd/", dir.Fd())
 		}
 	}
-	if politely && len(alive) > 0 {
+	if len(alive) > 0 {
 		ctx, stop := timed.Limit(min(quitPatience, timeout/2), context.DeadlineExceeded)
 		defer stop()
 		for told := d.untraceable().tell(ctx, "quit -t 1", root, nvidiaPath) == nil; told && len(alive) > 0 && ctx.Err() == nil; {
@@ -54,6 +33,11 @@ func (d Daemon) stop(timeout time.Duration, politely bool, nvidiaPath []string, 
 			alive = slices.DeleteFunc(alive, hasEnded)
 		}
 	}
+	return d.kill(timeout, alive, root, log)
+}
+
+// kill ends what is left of a daemon whose "/" is at root.
+func (d Daemon) kill(timeout time.Duration, alive []*os.Process, root string, log func(string)) error {
 	ctx, stop := timed.Limit(timeout, errors.New("it outlives SIGKILL"))
 	defer stop()
 	for alive = d.processes(alive); len(alive) > 0; alive = d.processes(alive) {
@@ -66,10 +50,12 @@ func (d Daemon) stop(timeout time.Duration, politely bool, nvidiaPath []string, 
 		time.Sleep(pollInterval)
 	}
 	// What a user has left is litter, and no fault of the node.
-	if _, err := timed.Run(timeout/4, errors.New("it holds too much"), func() (any, error) { return nil, d.removeFolder(root) }); err != nil {
+	if _, err := timed.Run(timeout/4, errors.New("it holds too much"), func() (any, error) {
+		return nil, errors.Join(d.removeCgroups(), d.removeFolder(root))
+	}); err != nil {
 		log(fmt.Sprintf("leaving %s for the administrator to remove: %v", d.Folder, err))
 	}
-	return d.forget()
+	return nil
 }
 
 // untraceable is for a program that runs as the user, but outside the job's cgroups. With a

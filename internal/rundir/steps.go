@@ -2,8 +2,10 @@ package rundir
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -36,6 +38,11 @@ func (d Dir) Steps() (names []string) {
 		}
 	}
 	return names
+}
+
+// StepsOf is Steps for one job.
+func (d Dir) StepsOf(job uint32) []string {
+	return slices.DeleteFunc(d.Steps(), func(name string) bool { return !strings.HasPrefix(name, fmt.Sprint(job, ".")) })
 }
 
 // CreateStep makes a step's folder, locks it, and gives the lock to pass.

@@ -69,6 +69,7 @@ static void set_up(void)
 	char log[256];
 
 	if (has_fault("fail")) {
+		dprintf(open_log("control.log"), "%5000s\nFailed to initialize\n", "probing");
 		fprintf(stderr, "no CUDA-capable device is detected\n");
 		exit(1);
 	}
@@ -86,8 +87,7 @@ static void set_up(void)
 	mkfifo(address_of("log").sun_path, 0666);
 	snprintf(log, sizeof(log), "%s/nvidia-cuda-mps-control.pid", pipe_folder());
 	dprintf(open(log, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666), "%d\n", getpid());
-	snprintf(log, sizeof(log), "%s/control.log", getenv("CUDA_MPS_LOG_DIRECTORY") ?: "/var/log/nvidia-mps");
-	dprintf(open(log, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0644), "started\n");
+	dprintf(open_log("control.log"), "started\n");
 	listen_at("control_privileged", 0700);
 	for (int i = 0; i < MAX_PEERS; i++)
 		peers[i] = (struct pollfd){.fd = i ? -1 : listen_at("control", 0666), .events = POLLIN};

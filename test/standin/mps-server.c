@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "cuda.h"
+#include "mps.h"
 
 int main(void)
 {
@@ -15,6 +16,7 @@ int main(void)
 	int device;
 
 	setenv("CUDA_MPS_PIPE_DIRECTORY", "/nowhere", 1); /* or it would be its own client */
+	dprintf(open_log("server.log"), "started\n");
 	if (cuInit(0))
 		return 1;
 	for (int i = 0; !cuDeviceGet(&device, i); i++) {

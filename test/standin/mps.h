@@ -1,4 +1,5 @@
-/* What the stand-ins for the MPS control program and for its clients share. */
+/* What the stand-ins for the MPS programs and for their clients share. */
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,6 +12,14 @@ enum { MAX_GPUS = 64, MPS_CONNECTION_FAILED = 805, MPS_MAX_CLIENTS_REACHED = 808
 static inline const char *pipe_folder(void)
 {
 	return getenv("CUDA_MPS_PIPE_DIRECTORY") ?: "/tmp/nvidia-mps";
+}
+
+static inline int open_log(const char *name)
+{
+	char path[4096];
+
+	snprintf(path, sizeof(path), "%s/%s", getenv("CUDA_MPS_LOG_DIRECTORY") ?: "/var/log/nvidia-mps", name);
+	return open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0644);
 }
 
 static inline struct sockaddr_un address_of(const char *name)

@@ -24,7 +24,7 @@ func (w worker) answerHook1(h host, hook *reply) (ok bool) {
 		hook.deadline(release)
 		step := w.namedStep()
 		outcome, err := h.gpus.ClaimNoted(step)
-		tellOutcome(hook, step, cmode.Result{Outcome: outcome})
+		tellWarning(hook, step, outcome.Warning)
 		hook.report(w.noJobWideMode(err))
 		return true
 	}
@@ -71,6 +71,7 @@ func (w worker) claim(h host, hook *reply) error {
 	}
 	step := w.namedStep()
 	outcome, err := h.gpus.Claim(step, grant, request.Mode)
-	tellOutcome(hook, step, cmode.Result{Outcome: outcome, Got: request})
+	tellWarning(hook, step, outcome.Warning)
+	tellMode(hook, step, cmode.Result{Outcome: outcome, Got: request})
 	return err
 }

@@ -21,12 +21,15 @@ func (s *stepWorker) launch(waiting []socket) {
 
 	warned := map[string]bool{}
 	for i, result := range results {
-		result.Warning = cmp.Or(result.Warning, s.plan.warning)
-		if warned[result.Warning] {
-			result.Warning = ""
+		task := s.replyTo(waiting[i])
+		s.journal.toHook(task)
+		for _, warning := range s.warnings(result) {
+			if !warned[warning] {
+				warned[warning] = true
+				tellWarning(task, s.step, warning)
+			}
 		}
-		warned[result.Warning] = true
-		s.answer(s.replyTo(waiting[i]), result)
+		s.answer(task, result)
 		waiting[i].close()
 	}
 	if driver, ok := s.driver.(interface{ Stop() }); ok && opensOthers && !isExtern(s.step) {
@@ -52,14 +55,22 @@ func (s *stepWorker) passLock(lock *os.File) error {
 	return s.channel.send(deadlineLine(release), int(lock.Fd()))
 }
 
+// warnings returns what a task's user should hear, once for all the tasks on this node.
+func (s *stepWorker) warnings(result cmode.Result) []string {
+	all := []string{cmp.Or(result.Warning, s.plan.warning), result.Notice}
+	if own := s.env[mps.PipesVar]; result.Client != nil && own != "" && !mps.IsOurs(own) {
+		all = append(all, mps.PipesVar+" is replaced, since mode mps gives the job a daemon: do not set it, and start no daemon yourself")
+	}
+	return all
+}
+
 func (s *stepWorker) answer(task *reply, result cmode.Result) {
-	s.journal.toHook(task)
 	if isExtern(s.step) {
 		result.Err = s.noJobWideMode(result.Err)
 	} else {
 		s.keepOneVariable(task)
 	}
-	tellOutcome(task, s.step, result)
+	tellMode(task, s.step, result)
 	switch client := result.Client; {
 	case client != nil:
 		task.line("set", mps.PipesVar+"="+client.Pipes)
@@ -72,17 +83,18 @@ func (s *stepWorker) answer(task *reply, result cmode.Result) {
 	task.verdict(task.report(result.Err))
 }
 
-func tellOutcome(to *reply, step cmode.Step, result cmode.Result) {
-	if isExtern(step) {
-		if result.Warning != "" {
-			to.log(fmt.Sprintf("%s: %s", step, result.Warning))
-		}
-		return
+func tellWarning(to *reply, step cmode.Step, warning string) {
+	switch {
+	case warning == "":
+	case isExtern(step):
+		to.log(fmt.Sprintf("%s: %s", step, warning))
+	default:
+		to.tell("warn", warning)
 	}
-	if result.Warning != "" {
-		to.tell("warn", result.Warning)
-	}
-	if result.InForce {
+}
+
+func tellMode(to *reply, step cmode.Step, result cmode.Result) {
+	if result.InForce && !isExtern(step) {
 		to.line("set", resultVar+"="+result.Got.String())
 	}
 }

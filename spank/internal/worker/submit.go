@@ -3,8 +3,6 @@ package worker
 import (
 	"errors"
 	"fmt"
-	"os"
-	"strings"
 
 	"gpu_cmode/cmode"
 )
@@ -18,33 +16,17 @@ func (w worker) checkSubmission(hook *reply) error {
 	}
 	if w.option == nil {
 		// Only a warning: a step without a GPU runs, whatever the variable holds.
-		request, err := w.settings.Request(w.env[requestVar])
+		_, err := w.settings.Request(w.env[requestVar])
 		if err != nil && w.env[requestVar] != "" {
 			hook.line("warn", fmt.Sprintf("%s: %v; a step with a GPU will fail", requestVar, err))
 		}
-		return w.checkWaiting(request)
+		return nil
 	}
 	request, err := w.permit(*w.option)
 	if err != nil {
 		return err
 	}
-	return errors.Join(w.checkWaiting(request), w.checkComponent(request))
-}
-
-// checkWaiting refuses what would hang: with this option, a task ends only when all the
-// processes in its cgroup have, and the daemon is one. Only srun's command line shows it.
-func (w worker) checkWaiting(request cmode.Request) error {
-	if !request.MPS || w.client != "srun" {
-		return nil
-	}
-	const option = "--wait-for-children"
-	line, _ := os.ReadFile(fmt.Sprintf("%s/proc/%d/cmdline", w.root, os.Getppid()))
-	for word := range strings.SplitSeq(string(line), "\x00") {
-		if len(word) > len("--wait") && strings.HasPrefix(option, word) {
-			return errors.New(option + " would wait for the MPS daemon for ever: leave it out, or ask for shared")
-		}
-	}
-	return nil
+	return w.checkComponent(request)
 }
 
 // checkComponent sees that the components of a heterogeneous job agree. They share one

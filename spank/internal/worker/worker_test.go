@@ -1,7 +1,6 @@
 package worker
 
 import (
-	"fmt"
 	"os"
 	"regexp"
 	"strings"
@@ -85,19 +84,6 @@ func TestCAndGoNameTheSameVariables(t *testing.T) {
 		names = append(names, regexp.MustCompile(`\w{5,}`).FindAllString(list[1], -1)...)
 	}
 	assert.Equal(t, append([]string{requestVar}, fallbacks...), names)
-}
-
-func TestMPSIsRefusedWhereSrunWouldWaitForTheDaemon(t *testing.T) {
-	root := newRoot(t)
-	srun := fmt.Sprint(root, "/proc/", os.Getppid())
-	require.NoError(t, os.MkdirAll(srun, 0o755))
-	for option, refused := range map[string]bool{"--wait-for-children": true, "--wait-for": true, "--wait": false, "--wait=5": false} {
-		require.NoError(t, os.WriteFile(srun+"/cmdline", []byte("srun\x00"+option+"\x00true\x00"), 0o644))
-		for route, isMPS := range map[string]bool{"option=mps": true, "env=SLURM_GPU_CMODE=mps": true, "option=shared": false} {
-			reply := serve(root, mock.New(), []string{"check", "hook=2", "client=srun", "arg=allow=shared,mps", route})
-			assert.Equal(t, refused && isMPS, strings.HasSuffix(reply, "leave it out, or ask for shared\nfail\n"), option+" "+route)
-		}
-	}
 }
 
 func FuzzProtocol(f *testing.F) {

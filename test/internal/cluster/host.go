@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -175,10 +176,13 @@ func (h *Host) Traces() []string {
 	for _, pattern := range []string{"/run/gpu_cmode/*", "/run/gpu_cmode/steps/*", "/dev/shm/gpu_cmode*"} {
 		paths, _ := filepath.Glob(h.Path(pattern))
 		for _, path := range paths {
-			if name := filepath.Base(path); name != "steps" && !strings.HasSuffix(name, ".lock") {
+			if name := filepath.Base(path); name != "steps" && !strings.HasPrefix(name, "failed") && !strings.HasSuffix(name, ".lock") {
 				found = append(found, h.Name+": "+strings.TrimPrefix(path, h.Path("")))
 			}
 		}
+	}
+	for _, path := range h.Cgroups("gpu_cmode.") {
+		found = append(found, h.Name+": "+path)
 	}
 	for _, pid := range h.Workers() {
 		found = append(found, h.Name+": worker "+pid)
@@ -187,6 +191,17 @@ func (h *Host) Traces() []string {
 		found = append(found, h.Name+": MPS process "+pid)
 	}
 	return found
+}
+
+// Cgroups returns the host's cgroups whose names start with prefix.
+func (h *Host) Cgroups(prefix string) (paths []string) {
+	_ = fs.WalkDir(os.DirFS(h.Path("/sys/fs/cgroup")), ".", func(path string, entry fs.DirEntry, _ error) error {
+		if entry != nil && entry.IsDir() && strings.HasPrefix(entry.Name(), prefix) {
+			paths = append(paths, path)
+		}
+		return nil // Slurm removes cgroups meanwhile
+	})
+	return paths
 }
 
 // Log returns what the host's Slurm daemon has logged.

@@ -1,0 +1,85 @@
+package cmode_test
+
+import (
+	"errors"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"gpu_cmode/cmode"
+	"gpu_cmode/internal/mps"
+)
+
+// startMPS runs a step with mps whose daemon has a record, but no process.
+func (s *step) startMPS(fault error) (*cmode.Node, error) {
+	task := &cmode.Task{Serve: func(d mps.Daemon) (mps.Daemon, error) {
+		d.UID, d.PID = 1004, 1<<30
+		return d, fault
+	}}
+	worker := s.node(0)
+	worker.Start(cmode.Launch{Step: s.Step, Grant: s.grant("0"), Request: cmode.Request{Mode: cmode.Exclusive, MPS: true}, Tasks: []*cmode.Task{task}})
+	return worker, task.Err
+}
+
+func (h *host) status() cmode.Status {
+	gpus, err := h.node().Status()
+	require.NoError(h.t, err)
+	return gpus[0]
+}
+
+func TestDeathOfADaemonIsTheUsersNewsAndNoFaultOfTheNode(t *testing.T) {
+	h := newHost(t, "drain=yes", 0)
+	s := h.begin(1, 0)
+	worker, err := s.startMPS(nil)
+	require.NoError(t, err)
+	assert.True(t, h.status().DaemonDied)
+	assert.ErrorContains(t, errors.Join(worker.Release(s.Step)...), "the MPS daemon of job 1 on /dev/nvidia0 has died")
+	s.die()
+
+	s = h.begin(2, 0)
+	_, err = s.startMPS(nil)
+	require.NoError(t, err)
+	s.die()
+	failures, drain := h.epilog(2)
+	assert.Empty(t, failures)
+	assert.False(t, drain)
+	assert.Empty(t, h.leftovers())
+}
+
+func TestOnlyAnEndedStepLosesItsHoldOnADaemon(t *testing.T) {
+	h := newHost(t, "", 0)
+	script, inner := h.begin(1, cmode.BatchStep), h.begin(1, 0)
+	_, err := script.startMPS(nil)
+	require.NoError(t, err)
+	require.NoError(t, inner.claim(cmode.Shared, 0))
+	inner.die()
+	h.epilog(7)
+	assert.NotNil(t, h.status().Daemon)
+
+	script.die()
+	next := h.begin(2, 0)
+	require.NoError(t, next.claim(cmode.Shared, 0))
+	assert.NoFileExists(t, h.path("steps/"+script.Folder+"/mps0"))
+	next.end()
+	assert.Empty(t, h.leftovers())
+}
+
+func TestDaemonsThatKeepFailingToStartGetAWarningUntilOneWorks(t *testing.T) {
+	h := newHost(t, "", 0)
+	for job, c := range []struct {
+		fault   error
+		warning string
+	}{
+		{assert.AnError, "^$"},
+		{assert.AnError, "the last 2 MPS daemons did not start, the latest for job 1"},
+		{nil, "^$"},
+		{assert.AnError, "^$"},
+	} {
+		s := h.begin(uint32(job), 0)
+		_, err := s.startMPS(c.fault)
+		assert.ErrorIs(t, err, c.fault)
+		s.end()
+		assert.Regexp(t, c.warning, h.status().Warning)
+	}
+}
