@@ -54,7 +54,9 @@ func run(rounds int) (err error) {
 	if err != nil {
 		return err
 	}
-	b.with.N1.Faults(fmt.Sprint("nvmlInit_v2 -1 sleep ", driverStart))
+	for _, node := range b.with.Nodes() {
+		node.Faults(fmt.Sprint("nvmlInit_v2 -1 sleep ", driverStart))
+	}
 	fmt.Printf("Slurm %s; the driver is a stand-in that takes %d ms to start; %d interleaved rounds\n",
 		os.Getenv("TEST_SLURM"), driverStart, rounds)
 	if err := b.compare(rounds); err != nil {
@@ -136,6 +138,13 @@ func (b *bench) compare(rounds int) error {
 	const allow = plugin + " allow=exclusive,mps"
 	exclusive := b.add("srun -n1 --gres gpu:1, exclusive", allow, b.srun("-n1 --gres gpu:1 --gpu_cmode=exclusive true"))
 	mps := b.add("srun -n1 --gres gpu:1, mps", allow, b.srun("-n1 --gres gpu:1 --gpu_cmode=mps true"))
+	// This step has a job of its own, in which the script holds a daemon all the time.
+	b.with.Plugstack(allow)
+	holder := b.with.Run("sbatch --parsable -w n2 --gres gpu:1 --gpu_cmode=mps --wrap 'sleep 1d'").Out
+	if !cluster.Poll(func() bool { return b.with.N2.Daemons() != nil }) {
+		return errors.New("the step that holds a daemon did not start: " + b.with.Logs())
+	}
+	joins := b.add("srun -n1 --gres gpu:1, mps, joining a daemon", allow, "srun --overlap --jobid "+holder+" -n1 --gres gpu:1 --gpu_cmode=mps true")
 	const sbatch = "sbatch --test-only --gres gpu:1 --wrap true"
 	bareSubmit := b.add("sbatch, no plugin", "", sbatch)
 	idleSubmit, askedSubmit := b.add("sbatch, no request", plugin, sbatch), b.add("sbatch, a request", plugin, sbatch+request)
@@ -160,6 +169,7 @@ func (b *bench) compare(rounds int) error {
 		ratio(name, t.median()/bare.median(), fmt.Sprintf("%+.1f ms%s", t.median()-bare.median(), remark))
 	}
 	added("mps / exclusive", mps, exclusive, "; target: under 50")
+	added("mps, joining a daemon / exclusive", joins, exclusive, "")
 	added("sbatch, no request / no plugin", idleSubmit, bareSubmit, "")
 	added("sbatch, a request / no plugin", askedSubmit, bareSubmit, "")
 	added("a whole job, no request / no plugin", job, bareJob, "")

@@ -28,6 +28,9 @@ var shapes = []string{
 	"sbatch -J %n --gres gpu:%g --wrap 'probe exclusive %t && srun --gpu_cmode=%a probe %a && srun probe exclusive" + batchEnd,
 	"srun -J %n -n2 -N1 --gres gpu:%g --gpu_cmode=mps probe mps %t",
 	"sbatch -J %n -N1 -n %g --gres gpu:%g --gpu_cmode=mps --wrap 'probe mps && srun --gpus-per-task=1 probe mps %t" + batchEnd,
+	"sbatch -J %n -N2 --gres gpu:%g --gpu_cmode=mps --wrap 'srun --overlap probe mps 0.1 & a=$!; srun --overlap probe mps %t & b=$!; " +
+		"srun --overlap probe mps && wait $a && wait $b" + batchEnd,
+	"salloc -J %n -N2 --gres gpu:%g --gpu_cmode=mps bash -c 'srun --overlap probe mps %t & srun --overlap probe mps 0.1 && wait $!'",
 	contending,
 }
 

@@ -133,7 +133,7 @@ func (r *run) report() error {
 		{"GPUs not restored", unrestored},
 		{"drained nodes", strings.Fields(r.Run("sinfo -hRN -o %N").Out)},
 		{"leftover files or processes", leftovers},
-		{"alarms in slurmd's log", regexp.MustCompile(`.*gpu_cmode: .*(cannot restore|cannot stop|trying again|from memory).*`).FindAllString(r.N1.Log()+r.N2.Log(), -1)},
+		{"alarms in slurmd's log", regexp.MustCompile(`.*gpu_cmode: .*(cannot restore|cannot stop|has died|leaving|trying again|from memory).*`).FindAllString(r.N1.Log()+r.N2.Log(), -1)},
 		{"jobs that failed otherwise", r.failed},
 	} {
 		fmt.Printf("%s: %d\n", kind.name, len(kind.found))
