@@ -111,6 +111,22 @@ func TestSweepRunsSideBySideOnOneGPU(t *testing.T) {
 	assert.Equal(t, "1", r.OK("cut -d' ' -f3 seen | sort -u | wc -l"))
 }
 
+func TestSweepSpreadsOverTwoGPUs(t *testing.T) {
+	r := start(t)
+	noteServer(r, "4")
+	assert.Empty(t, r.Batch("sbatch", r.Example(page, "A sweep over two GPUs")))
+	assert.Regexp(t, `^(GPU-n1-0 server \d+ --seed [24]){2}(GPU-n1-1 server \d+ --seed [13]){2}$`, strings.Join(seen(r), ""))
+}
+
+func TestEachElementOfAnArrayPacksItsGPU(t *testing.T) {
+	r := start(t)
+	noteServer(r, "6")
+	r.Write("job.sh", r.Example(page, "A job array of packed GPUs"))
+	r.OK("sbatch job.sh")
+	assert.Len(t, seen(r), 6)
+	r.Prints("cut -d' ' -f5 seen | sort | xargs; grep server seen | cut -d' ' -f1,3 | sort | uniq -c | awk '{print $1}'; cat slurm-*.out", "0 1 2 3 4 5", "3", "3")
+}
+
 func TestAcceptanceScriptCountsCUDAContextsAndMPSClients(t *testing.T) {
 	r := start(t)
 	assert.Contains(t, r.OK("/kit/acceptance"), "\n14 passed, 0 failed, 0 skipped")
