@@ -25,6 +25,7 @@ type Settings struct {
 
 	allow []string
 	nodes map[string]Mode
+	named int // how many nodes the arguments have listed
 	slurm slurmconf.Node
 }
 
@@ -105,10 +106,29 @@ func (s *Settings) setDefault(value string) error {
 func (s *Settings) addNodeDefault(value string) error {
 	text, list, _ := strings.Cut(value, ":")
 	mode, ok := parseDefault(text)
-	if names := slurmconf.Expand(list); ok && areNames(names) {
-		return assign(s.nodes, names, mode)
+	usage := errors.New("give a mode and a list of nodes, as in node_default=shared:n[1,7-9]")
+	if !ok {
+		return usage
 	}
-	return errors.New("give a mode and a list of nodes, as in node_default=shared:n[1,7-9]")
+	names, err := s.expand(list, usage)
+	return cmp.Or(err, assign(s.nodes, names, mode))
+}
+
+// expand returns the nodes of a hostlist, or else usage.
+func (s *Settings) expand(list string, usage error) ([]string, error) {
+	if s.named <= slurmconf.MaxNames {
+		names, err := slurmconf.Expand(list)
+		if errors.As(err, new(slurmconf.LimitError)) {
+			return nil, err
+		}
+		if !areNames(names) {
+			return nil, usage
+		}
+		if s.named += len(names); s.named <= slurmconf.MaxNames {
+			return names, nil
+		}
+	}
+	return nil, fmt.Errorf("the arguments together are over the limit of %d nodes", slurmconf.MaxNames)
 }
 
 func (s *Settings) addPartitionDefault(value string) error {

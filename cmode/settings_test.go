@@ -61,27 +61,28 @@ func TestArgumentsMeanWhatTheySeemTo(t *testing.T) {
 
 func TestBadArgumentIsNamedWithWhatWouldWork(t *testing.T) {
 	for arg, cure := range map[string]string{
-		"defualt=shared":               "use default=, allow=, timeout=, drain=, node_default=, partition_default= or nvidia_path=",
-		"default":                      "use default=shared, exclusive, prohibited or previous",
-		"default=default":              "use default=shared",
-		"allow=":                       "as in allow=shared,exclusive",
-		"allow=shared,":                "with commas and no spaces",
-		"timeout=0":                    "use 1 to 3600 seconds",
-		"timeout=-5":                   "use 1 to 3600 seconds",
-		"timeout=3601":                 "use 1 to 3600 seconds",
-		"timeout=":                     "use 1 to 3600 seconds",
-		"node_default=shared":          "as in node_default=shared:n[1,7-9]",
-		"node_default=n1:shared":       "as in node_default=",
-		"node_default=shared:n[1-":     "as in node_default=",
-		"node_default=shared:n1,":      "as in node_default=",
-		"node_default=shared:'n1'":     "as in node_default=",
-		"node_default=mps:n1":          "as in node_default=",
-		"partition_default=previous:a": "as in partition_default=",
-		"partition_default=shared:":    "as in partition_default=",
-		"partition_default=mps:a":      "mps cannot be a default",
-		"nvidia_path=lib":              "give full paths",
-		"nvidia_path=/a::/b":           "give full paths",
-		"drain=maybe":                  "use drain=yes or drain=no",
+		"defualt=shared":                  "use default=, allow=, timeout=, drain=, node_default=, partition_default= or nvidia_path=",
+		"default":                         "use default=shared, exclusive, prohibited or previous",
+		"default=default":                 "use default=shared",
+		"allow=":                          "as in allow=shared,exclusive",
+		"allow=shared,":                   "with commas and no spaces",
+		"timeout=0":                       "use 1 to 3600 seconds",
+		"timeout=-5":                      "use 1 to 3600 seconds",
+		"timeout=3601":                    "use 1 to 3600 seconds",
+		"timeout=":                        "use 1 to 3600 seconds",
+		"node_default=shared":             "as in node_default=shared:n[1,7-9]",
+		"node_default=n1:shared":          "as in node_default=",
+		"node_default=shared:n[1-":        "as in node_default=",
+		"node_default=shared:n1,":         "as in node_default=",
+		"node_default=shared:'n1'":        "as in node_default=",
+		"node_default=shared:n[1-999999]": "over the limit of 262144 names",
+		"node_default=mps:n1":             "as in node_default=",
+		"partition_default=previous:a":    "as in partition_default=",
+		"partition_default=shared:":       "as in partition_default=",
+		"partition_default=mps:a":         "mps cannot be a default",
+		"nvidia_path=lib":                 "give full paths",
+		"nvidia_path=/a::/b":              "give full paths",
+		"drain=maybe":                     "use drain=yes or drain=no",
 	} {
 		_, err := cmode.ParseSettings([]string{arg})
 		assert.ErrorContains(t, err, `bad argument "`+arg+`"`)
@@ -105,9 +106,10 @@ func TestDefaultsKeepTheLetterCaseOfNames(t *testing.T) {
 
 func TestArgumentsThatContradictEachOtherAreAnError(t *testing.T) {
 	for args, cause := range map[string]string{
-		"node_default=shared:n[1-3] node_default=exclusive:n3":     `"n3" already has another default`,
-		"partition_default=shared:a partition_default=exclusive:a": `"a" already has another default`,
-		"partition_default=prohibited:a allow=shared":              "allow= does not list prohibited",
+		"node_default=shared:n[1-3] node_default=exclusive:n3":            `"n3" already has another default`,
+		"partition_default=shared:a partition_default=exclusive:a":        `"a" already has another default`,
+		"node_default=shared:n[1-200000] node_default=shared:m[1-200000]": "together are over the limit of 262144 nodes",
+		"partition_default=prohibited:a allow=shared":                     "allow= does not list prohibited",
 	} {
 		_, err := cmode.ParseSettings(strings.Fields(args))
 		assert.ErrorContains(t, err, cause)

@@ -93,6 +93,23 @@ func TestCheckPassesWhatWorks(t *testing.T) {
 	job.Finish()
 }
 
+func TestEndlessFileIsRefusedWithinBoundedMemoryAndTime(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	capped := fmt.Sprintf("ulimit -d 1000000 -t %d; ", 10*cluster.Slowness())
+	for _, file := range []string{"plugstack.conf", "slurm.conf", "gres.conf", "cgroup.conf"} {
+		result := inCopy(r.N1, capped+"echo include /dev/zero >>"+file, "check")
+		assert.Equal(t, 1, result.Code, file)
+		assert.Contains(t, result.Err, "/dev/zero: over the limit of", file)
+	}
+	job := allocate(r, "-w n1 --gres gpu:1")
+	r.Admin(r.N1, "cp -rL /etc/slurm /cluster/home/etc; echo include /dev/zero >>/etc/slurm/cgroup.conf")
+	assert.Contains(t, r.N1.Root("gpu-cmode check").Err, "cannot read cgroup.conf: /dev/zero: over the limit of 64 MiB")
+	assert.Equal(t, []string{"n1: cannot read cgroup.conf: /dev/zero: over the limit of 64 MiB for a file and its includes"},
+		r.Refused("SLURM_CONF=$PWD/etc/slurm.conf srun --jobid "+job+" --gpu_cmode=shared true"))
+	r.Admin(r.N1, "cp /cluster/home/etc/cgroup.conf /etc/slurm/")
+	r.OK("scancel " + job)
+}
+
 func TestCheckAsksSlurmAboutADynamicNode(t *testing.T) {
 	r := rig.Own(t, cluster.Options{Dynamic: true})
 	r.Prints("srun -w n2 --gres gpu:1 --gpu_cmode=shared $Q", shared)

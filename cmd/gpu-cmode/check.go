@@ -53,7 +53,7 @@ func findFaults(o options) []error {
 		return []error{err}
 	}
 	site, err := findSite(o.plugstack)
-	if site.path == "" && os.Getenv("SLURM_CONF") == "" {
+	if site.path == "" && errors.Is(err, slurmconf.ErrNoConf) {
 		return checkThroughSrun(err)
 	} else if err != nil {
 		return []error{siteFault{err}}

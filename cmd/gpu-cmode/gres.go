@@ -10,7 +10,6 @@ import (
 	"strings"
 
 	"gpu_cmode/cmode"
-	"gpu_cmode/internal/slurmconf"
 	"gpu_cmode/nvml"
 )
 
@@ -26,15 +25,15 @@ func (s *site) gpuFiles() (files []string, detects bool, err error) {
 	everywhere, here := s.conf.Get("autodetect"), ""
 	for _, l := range lines {
 		switch {
-		case l["nodename"] == "":
-			everywhere = cmp.Or(l["autodetect"], everywhere)
-		case slices.Contains(slurmconf.Expand(l["nodename"]), s.name):
-			here = cmp.Or(l["autodetect"], here)
+		case l.Get("nodename") == "":
+			everywhere = cmp.Or(l.Get("autodetect"), everywhere)
+		case slices.Contains(l.Names("nodename"), s.name):
+			here = cmp.Or(l.Get("autodetect"), here)
 		default:
 			continue
 		}
-		if list := cmp.Or(l["file"], l["files"], l["multiplefiles"]); list != "" && strings.EqualFold(l["name"], "gpu") {
-			for _, file := range slurmconf.Expand(list) {
+		if strings.EqualFold(l.Get("name"), "gpu") {
+			for _, file := range slices.Concat(l.Names("file"), l.Names("files"), l.Names("multiplefiles")) {
 				target, _ := filepath.EvalSymlinks(file)
 				files = append(files, cmp.Or(target, file))
 			}

@@ -13,8 +13,19 @@ import (
 
 // Conf is slurm.conf, or a file of the same syntax, with its includes in place.
 type Conf struct {
-	path  string
-	lines []map[string]string // with the keys in lower case
+	path   string
+	lines  []Line
+	values map[string]string // each key's last
+	budget budget
+
+	constrained bool // cgroup.conf has ConstrainDevices=yes
+}
+
+// ErrNoConf is Load's error on a host that has no slurm.conf, such as a configless submit host.
+var ErrNoConf = errors.New("cannot find slurm.conf: set SLURM_CONF")
+
+func newConf(path, cluster string) *Conf {
+	return &Conf{path: path, values: map[string]string{"clustername": cluster}, budget: budget{maxBytes: maxConfBytes}}
 }
 
 // Load reads slurm.conf at path or, if that is empty, where builds of Slurm look for it.
@@ -25,19 +36,28 @@ func Load(path string) (*Conf, error) {
 		}
 	}
 	if path == "" {
-		return nil, errors.New("cannot find slurm.conf: set SLURM_CONF")
+		return nil, ErrNoConf
 	}
-	c := &Conf{path: path}
+	c := newConf(path, "")
 	if err := c.read(path, 0); err != nil {
 		return nil, fmt.Errorf("cannot read slurm.conf: %w", err)
 	}
+	cgroups, err := c.readBeside("cgroup.conf") // which a site need not have
+	if errors.As(err, new(LimitError)) {
+		return nil, fmt.Errorf("cannot read cgroup.conf: %w", err)
+	}
+	c.constrained = slices.Contains([]string{"yes", "true", "up", "1"}, strings.ToLower(cgroups.Get("constraindevices")))
 	return c, nil
 }
 
+func (c *Conf) readBeside(name string) (*Conf, error) {
+	other := newConf(c.path, c.Get("clustername"))
+	return other, other.read(beside(c.path, name), 0)
+}
+
 // Beside reads a file in slurm.conf's folder, such as gres.conf. It returns its lines.
-func (c *Conf) Beside(name string) ([]map[string]string, error) {
-	other := &Conf{c.path, []map[string]string{{"clustername": c.Get("clustername")}}}
-	err := other.read(beside(c.path, name), 0)
+func (c *Conf) Beside(name string) ([]Line, error) {
+	other, err := c.readBeside(name)
 	return other.lines, err
 }
 
@@ -47,12 +67,7 @@ func (c *Conf) Plugstack() string {
 }
 
 // Get returns the last value of a key, which must be in lower case.
-func (c *Conf) Get(key string) (value string) {
-	for _, l := range c.lines {
-		value = cmp.Or(l[key], value)
-	}
-	return value
-}
+func (c *Conf) Get(key string) string { return c.values[key] }
 
 // Lists reports whether a key's comma list holds an item, in any letter case.
 func (c *Conf) Lists(key, item string) bool {
@@ -63,7 +78,10 @@ func (c *Conf) Lists(key, item string) bool {
 func (c *Conf) NodeOf(hostname string) string {
 	short, _, _ := strings.Cut(hostname, ".")
 	for _, l := range c.lines {
-		names, hosts := Expand(l["nodename"]), Expand(cmp.Or(l["nodehostname"], l["nodename"]))
+		names, hosts := l.Names("nodename"), l.Names("nodehostname")
+		if hosts == nil {
+			hosts = names
+		}
 		if i := max(slices.Index(hosts, hostname), slices.Index(hosts, short)); i >= 0 && i < len(names) {
 			return names[i]
 		}
@@ -85,20 +103,18 @@ func (c *Conf) Node(name string) Node {
 		n, _ := strconv.ParseUint(text, 10, 16)
 		return time.Duration(n) * time.Second
 	}
-	lines, _ := c.Beside("cgroup.conf")
-	constrain := strings.ToLower((&Conf{lines: lines}).Get("constraindevices"))
 	node := Node{
 		Gres:        c.Get("grestypes"),
-		Constrained: slices.Contains([]string{"yes", "true", "up", "1"}, constrain) && strings.Contains(c.Get("taskplugin"), "cgroup"),
+		Constrained: c.constrained && strings.Contains(c.Get("taskplugin"), "cgroup"),
 		StepLimit:   seconds(cmp.Or(c.Get("unkillablesteptimeout"), "60")),
 		EpilogLimit: seconds(cmp.Or(c.Get("epilogtimeout"), c.Get("prologepilogtimeout"))),
 	}
 	inherited := ""
 	for _, l := range c.lines {
-		if strings.EqualFold(l["nodename"], "default") {
-			inherited = cmp.Or(l["gres"], inherited)
-		} else if l["nodename"] != "" && slices.Contains(Expand(l["nodename"]), name) {
-			node.Listed, node.Gres = true, cmp.Or(l["gres"], inherited)
+		if strings.EqualFold(l.Get("nodename"), "default") {
+			inherited = cmp.Or(l.Get("gres"), inherited)
+		} else if slices.Contains(l.Names("nodename"), name) {
+			node.Listed, node.Gres = true, cmp.Or(l.Get("gres"), inherited)
 		}
 	}
 	return node

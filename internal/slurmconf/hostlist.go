@@ -1,17 +1,20 @@
 package slurmconf
 
 import (
+	"errors"
 	"fmt"
 	"strconv"
 	"strings"
 )
 
-// maxNames bounds what one expression may expand to.
-const maxNames = 1 << 18
+var (
+	errSyntax   = errors.New("it is no hostlist")
+	errTooMany  = LimitError(fmt.Sprintf("a hostlist is over the limit of %d names", MaxNames))
+	errLongName = LimitError(fmt.Sprintf("a name in a hostlist is over the limit of %d bytes", maxNameLength))
+)
 
-// Expand turns Slurm's "a[1-2,05],b" into a1, a2, a05 and b. It returns nil for a list
-// that it cannot read.
-func Expand(list string) (names []string) {
+// Expand turns Slurm's "a[1-2,05],b" into a1, a2, a05 and b.
+func Expand(list string) (names []string, err error) {
 	partial := []string{""}
 	for list += ","; list != ""; {
 		end := strings.IndexAny(list, "[],")
@@ -19,33 +22,45 @@ func Expand(list string) (names []string) {
 		if list = list[end+1:]; mark == '[' {
 			var ranges string
 			ranges, list, _ = strings.Cut(list, "]")
-			numbers = expandRanges(ranges)
+			if numbers, err = expandRanges(ranges); err != nil {
+				return nil, err
+			}
 		}
-		if mark == ']' || numbers == nil || len(names)+len(partial)*len(numbers) > maxNames {
-			return nil
+		if mark == ']' {
+			return nil, errSyntax
 		}
-		var longer []string
-		for i := range len(partial) * len(numbers) {
-			longer = append(longer, partial[i/len(numbers)]+text+numbers[i%len(numbers)])
+		if len(names)+len(partial)*len(numbers) > MaxNames {
+			return nil, errTooMany
+		}
+		longer := make([]string, len(partial)*len(numbers))
+		for i := range longer {
+			if longer[i] = partial[i/len(numbers)] + text + numbers[i%len(numbers)]; len(longer[i]) > maxNameLength {
+				return nil, errLongName
+			}
 		}
 		if partial = longer; mark == ',' {
 			names, partial = append(names, partial...), []string{""}
 		}
 	}
-	return names
+	return names, nil
 }
 
-func expandRanges(ranges string) (numbers []string) {
+func expandRanges(ranges string) (numbers []string, err error) {
 	for span := range strings.SplitSeq(ranges, ",") {
 		ends := strings.SplitN(span, "-", 2)
-		low, lowErr := strconv.ParseUint(ends[0], 10, 32)
-		high, highErr := strconv.ParseUint(ends[len(ends)-1], 10, 32)
-		if lowErr != nil || highErr != nil || high < low || uint64(len(numbers))+high-low > maxNames {
-			return nil
+		low, lowErr := strconv.ParseUint(ends[0], 10, 63)
+		high, highErr := strconv.ParseUint(ends[len(ends)-1], 10, 63)
+		switch {
+		case lowErr != nil || highErr != nil || high < low:
+			return nil, errSyntax
+		case uint64(len(numbers))+high-low >= MaxNames:
+			return nil, errTooMany
+		case len(ends[0]) > maxNameLength:
+			return nil, errLongName
 		}
 		for n := low; n <= high; n++ {
 			numbers = append(numbers, fmt.Sprintf("%0*d", len(ends[0]), n))
 		}
 	}
-	return numbers
+	return numbers, nil
 }

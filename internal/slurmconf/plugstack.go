@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"strings"
 )
@@ -28,19 +27,16 @@ type Stack struct {
 // missing file is an empty one, and the CR of a Windows line end is part of the last word.
 func ReadPlugstack(path string) (Stack, error) {
 	var s Stack
-	err := s.read(path, 0)
+	err := s.read(&budget{maxBytes: maxStackBytes}, path, 0)
 	return s, err
 }
 
-func (s *Stack) read(path string, depth int) error {
-	if depth > maxIncludeDepth {
-		return fmt.Errorf("%s: includes itself", path)
-	}
-	data, err := os.ReadFile(path)
+func (s *Stack) read(b *budget, path string, depth int) error {
+	data, err := b.read(path, depth)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	for i, text := range strings.Split(string(data), "\n") {
+	for i, text := range strings.Split(data, "\n") {
 		where := fmt.Sprintf("%s:%d", path, i+1)
 		text, _, _ = strings.Cut(text, "#")
 		words := strings.FieldsFunc(text, func(c rune) bool { return c == ' ' || c == '\t' })
@@ -49,7 +45,7 @@ func (s *Stack) read(path string, depth int) error {
 		case len(words) > 1 && (words[0] == "required" || words[0] == "optional"):
 			s.Plugins = append(s.Plugins, Plugin{where, words[0] == "required", words[1], words[2:]})
 		case len(words) > 1 && words[0] == "include":
-			if err := s.include(where, beside(path, words[1]), depth); err != nil {
+			if err := s.include(b, where, beside(path, words[1]), depth); err != nil {
 				return err
 			}
 		default:
@@ -59,12 +55,12 @@ func (s *Stack) read(path string, depth int) error {
 	return nil
 }
 
-func (s *Stack) include(where, pattern string, depth int) error {
+func (s *Stack) include(b *budget, where, pattern string, depth int) error {
 	if strings.HasSuffix(pattern, "\r") {
 		s.Ignored = append(s.Ignored, where+": the include matches nothing, for it ends in a CR: save the file with Unix line ends")
 	}
 	for _, path := range Glob(pattern) {
-		if err := s.read(path, depth+1); err != nil {
+		if err := s.read(b, path, depth+1); err != nil {
 			return err
 		}
 	}

@@ -1,6 +1,7 @@
 package slurmconf
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 )
 
 // etc writes files, given as name and text in turn, and returns their folder.
@@ -37,7 +39,9 @@ func TestHostlistsExpand(t *testing.T) {
 		"a[1":            "",
 		"a[0-999999999]": "",
 	} {
-		assert.Equal(t, want, strings.Join(Expand(list), " "), list)
+		names, err := Expand(list)
+		assert.Equal(t, want, strings.Join(names, " "), list)
+		assert.Equal(t, want == "", err != nil, list)
 	}
 }
 
@@ -55,6 +59,42 @@ func TestFileThatIncludesItselfIsAnError(t *testing.T) {
 	assert.ErrorContains(t, err, "includes itself")
 	_, err = ReadPlugstack(path)
 	assert.ErrorContains(t, err, "includes itself")
+}
+
+func TestWhatIsOverALimitIsRefusedByName(t *testing.T) {
+	for _, c := range []struct{ text, says string }{
+		{"include /dev/zero", "/dev/zero: over the limit of 64 MiB"},
+		{strings.Repeat("include many\n", 500), "over the limit of 200000 included files"},
+		{strings.Repeat("a=b ", maxSettings+1), "slurm.conf: over the limit of 2000000 settings"},
+		{"NodeName=n[1-99999999999]", "slurm.conf: a hostlist is over the limit of 262144 names"},
+		{"NodeName=r[1-999]n[1-999]", "a hostlist is over the limit"},
+		{"NodeName=n1 NodeHostname=" + strings.Repeat("x", 300) + "[1-9]", "over the limit of 255 bytes"},
+		{strings.Repeat("NodeName=n[1-260000]\n", 1000), "slurm.conf: over the limit of 2000000 names"},
+	} {
+		_, err := Load(etc(t, "slurm.conf", c.text, "many", strings.Repeat("include none*\n", 500)) + "/slurm.conf")
+		assert.ErrorContains(t, err, c.says)
+		assert.ErrorAs(t, err, new(LimitError))
+	}
+	dir := etc(t, "slurm.conf", "", "cgroup.conf", "include /dev/zero")
+	_, err := Load(dir + "/slurm.conf")
+	assert.ErrorContains(t, err, "cannot read cgroup.conf: /dev/zero: over the limit")
+	_, err = ReadPlugstack(dir + "/cgroup.conf")
+	assert.ErrorContains(t, err, "/dev/zero: over the limit of 1 MiB")
+}
+
+func TestSiteOf50000NodesIsWithinTheLimits(t *testing.T) {
+	var text strings.Builder
+	for i := range 50000 {
+		fmt.Fprintf(&text, "NodeName=n%d NodeHostname=h%[1]d NodeAddr=a%[1]d CPUs=64 Sockets=2 RealMemory=512000 Features=a,b Gres=gpu:%d\n", i, i%8+1)
+	}
+	assert.Equal(t, 8, load(t, text.String()).Node("n49999").Count("gpu"))
+}
+
+func TestFIFOThatNobodyWritesIsAnEmptyFile(t *testing.T) {
+	dir := etc(t, "stack", "include fifo")
+	require.NoError(t, unix.Mkfifo(dir+"/fifo", 0o600))
+	_, err := ReadPlugstack(dir + "/stack")
+	assert.NoError(t, err)
 }
 
 func TestNodeMayHaveShardsUnlessShownNotTo(t *testing.T) {
@@ -116,11 +156,12 @@ func FuzzSlurmConf(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		for _, logical := range logicalLines(text) {
+		for logical := range logicalLines(text) {
 			require.NotContains(t, logical, "\n")
-			for key, value := range parseLine(logical) {
-				require.NotContains(t, key, "=")
-				require.LessOrEqual(t, len(Expand(value)), maxNames)
+			for _, s := range parseLine(logical) {
+				require.NotContains(t, s.key, "=")
+				names, _ := Expand(s.value)
+				require.LessOrEqual(t, len(names), MaxNames)
 			}
 		}
 	})

@@ -135,6 +135,14 @@ func (b *bench) compare(rounds int) error {
 	bare320, asked320 := b.step("-n320 --gres gpu:16")
 	bare4, asked4 := b.step("-n4 --gpus-per-task=1")
 	bare16, asked16 := b.step("-n16 --gpus-per-task=1")
+	// srun keeps the short file, since its own reading would drown the plugin's.
+	withNodes := func(lines int) *timing {
+		t := b.add(fmt.Sprintf("a request, %d node lines in slurm.conf", lines), plugin,
+			"env SLURM_CONF=/etc/slurm/usual.conf "+b.srun("-n1 --gres gpu:4")+request+" true")
+		t.nodeLines, t.runs = lines, 1
+		return t
+	}
+	large, tenTimes := withNodes(5000), withNodes(50000)
 	const allow = plugin + " allow=exclusive,mps"
 	exclusive := b.add("srun -n1 --gres gpu:1, exclusive", allow, b.srun("-n1 --gres gpu:1 --gpu_cmode=exclusive true"))
 	mps := b.add("srun -n1 --gres gpu:1, mps", allow, b.srun("-n1 --gres gpu:1 --gpu_cmode=mps true"))
@@ -165,6 +173,7 @@ func (b *bench) compare(rounds int) error {
 	}
 	growth("a request, 320 tasks / 32 tasks", asked32, asked320, bare32, bare320)
 	growth("a request, 16 / 4 tasks with a GPU each", asked4, asked16, bare4, bare16)
+	target("a request, 50,000 / 5,000 node lines", tenTimes.median()/large.median(), 10)
 	added := func(name string, t, bare *timing, remark string) {
 		ratio(name, t.median()/bare.median(), fmt.Sprintf("%+.1f ms%s", t.median()-bare.median(), remark))
 	}

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"slices"
+	"strings"
 
 	"gpu_cmode/test/internal/cluster"
 )
@@ -18,6 +19,7 @@ type timing struct {
 	runs      int    // in each round
 	warmup    int    // untimed runs before them
 	wake      int    // milliseconds that a GPU takes to wake
+	nodeLines int    // added to the slurm.conf that the nodes read
 	times     []float64
 }
 
@@ -25,6 +27,12 @@ type timing struct {
 func (t *timing) round() error {
 	t.cluster.Plugstack(t.plugstack)
 	t.cluster.N1.WakeTime(t.wake)
+	if t.nodeLines > 0 {
+		usual := t.cluster.Run("cat /etc/slurm/slurm.conf").Out + "\n"
+		t.cluster.Etc("usual.conf", usual)
+		t.cluster.Etc("slurm.conf", usual+nodeLines(t.nodeLines))
+		defer t.cluster.Etc("slurm.conf", usual)
+	}
 	result := t.cluster.Run(fmt.Sprintf("hyperfine --shell=none --style=none --warmup=%d --runs=%d --export-json=times --prepare='%s' '%s' && cat times",
 		t.warmup, t.runs, t.prepare, t.command))
 	var report struct{ Results []struct{ Times []float64 } }
@@ -35,6 +43,14 @@ func (t *timing) round() error {
 		t.times = append(t.times, seconds*1000)
 	}
 	return nil
+}
+
+func nodeLines(count int) string {
+	var text strings.Builder
+	for i := range count {
+		fmt.Fprintf(&text, "NodeName=other%d NodeAddr=127.0.0.1 CPUs=64 RealMemory=512000 Features=a100,ib Gres=gpu:4\n", i)
+	}
+	return text.String()
 }
 
 // interleave takes turns, so that a slow spell of the machine falls on all alike.

@@ -1,6 +1,8 @@
 package worker
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 
 	"gpu_cmode/cmode"
@@ -30,6 +32,9 @@ func (w worker) completePlan(p plan, h host, channel socket) plan {
 	if p.want.Mode != "" || p.refusal != nil {
 		if !p.hasGPU {
 			p.warning = whyNoList(p.want, w.env, h.slurm)
+		}
+		if errors.As(h.confErr, new(slurmconf.LimitError)) {
+			p.refusal = cmp.Or(p.refusal, h.confErr)
 		}
 		return p
 	}
