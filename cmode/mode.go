@@ -56,8 +56,11 @@ func quote(text string) string {
 // oneOf writes "a, b or c".
 func oneOf(names []string) string {
 	last := len(names) - 1
-	if last < 1 {
-		return strings.Join(names, "")
+	switch last {
+	case -1:
+		return "no mode"
+	case 0:
+		return names[0]
 	}
 	return strings.Join(names[:last], ", ") + " or " + names[last]
 }

@@ -1,10 +1,6 @@
 package cmode
 
-import (
-	"fmt"
-	"slices"
-	"strings"
-)
+import "strings"
 
 // mpsName is the name of a request, and no Mode: the driver knows no such state.
 const mpsName = "mps"
@@ -28,12 +24,12 @@ func (r Request) String() string {
 
 // Request returns what a user's text asks for, if the site allows it.
 func (s Settings) Request(text string) (Request, error) {
-	request, err := parseRequest(text, s.allow)
+	request, err := parseRequest(text, s.allowed())
 	if err != nil {
 		return Request{}, err
 	}
-	if !slices.Contains(s.allow, request.String()) {
-		return Request{}, fmt.Errorf("this site does not allow mode %s: use %s", quote(text), oneOf(s.allow))
+	if err := s.permits(request, text); err != nil {
+		return Request{}, err
 	}
 	return request, nil
 }

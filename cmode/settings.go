@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -23,9 +24,13 @@ type Settings struct {
 	Partitions map[string]Mode // each partition's default, if it has one
 	NvidiaPath []string        // folders with NVIDIA's library and programs
 
-	allow []string
-	nodes map[string]Mode
-	named int // how many nodes the arguments have listed
+	allow      []string
+	nodeAllows []nodeAllow
+	allowOn    map[string][]string // by node, from nodeAllows
+	nodes      map[string]Mode     // from node_default=
+	named      int                 // how many nodes the arguments have listed
+
+	node  string // the one that OnNode has named
 	slurm slurmconf.Node
 }
 
@@ -34,24 +39,25 @@ type Settings struct {
 func ParseSettings(args []string) (Settings, error) {
 	s := Settings{
 		Default: Exclusive, Timeout: 30 * time.Second, allow: modeNames,
-		Partitions: map[string]Mode{}, nodes: map[string]Mode{},
+		Partitions: map[string]Mode{}, nodes: map[string]Mode{}, allowOn: map[string][]string{},
 	}
 	var first error
 	seen := map[string]bool{}
-	// partition_default= comes last, since it must agree with allow=.
-	for _, late := range []bool{false, true} {
+	// These two come late, since each must agree with those before it.
+	turns := map[string]int{"allow": 1, "partition_default": 2}
+	for turn := range 3 {
 		for _, arg := range args {
 			// Slurm leaves the CR of a Windows line end on the last argument.
 			arg = strings.TrimSuffix(arg, "\r")
 			key, value, _ := strings.Cut(arg, "=")
-			if key = strings.ToLower(key); arg == "" || late != (key == "partition_default") {
+			if key = strings.ToLower(key); arg == "" || turn != turns[key] {
 				continue
 			}
 			err := errors.New("the key is given twice: keep one")
 			if !seen[key] {
 				err = s.set(key, value)
 			}
-			seen[key] = !strings.HasSuffix(key, "_default")
+			seen[key] = !slices.Contains([]string{"node_default", "node_allow", "partition_default"}, key)
 			if err != nil {
 				first = cmp.Or(first, fmt.Errorf("plugstack.conf: bad argument %s: %w", quote(arg), err))
 			}
@@ -65,7 +71,12 @@ func (s Settings) OnNode(name string, slurm slurmconf.Node) Settings {
 	if mode, ok := s.nodes[name]; ok {
 		s.Default = mode
 	}
-	s.slurm = slurm
+	s.node, s.slurm = name, slurm
+	if s.KeptOut() {
+		s.Default = ""
+	}
+	s.Partitions = maps.Clone(s.Partitions)
+	maps.DeleteFunc(s.Partitions, func(_ string, mode Mode) bool { return !slices.Contains(s.allowed(), string(mode)) })
 	return s
 }
 
@@ -81,12 +92,14 @@ func (s *Settings) set(key, value string) error {
 		return s.setDrain(lower)
 	case "node_default":
 		return s.addNodeDefault(value)
+	case "node_allow":
+		return s.addNodeAllow(value)
 	case "partition_default":
 		return s.addPartitionDefault(value)
 	case "nvidia_path":
 		return s.setNvidiaPath(value)
 	}
-	return errors.New("use default=, allow=, timeout=, drain=, node_default=, partition_default= or nvidia_path=, without spaces")
+	return errors.New("use default=, allow=, timeout=, drain=, node_default=, node_allow=, partition_default= or nvidia_path=, without spaces")
 }
 
 func parseDefault(text string) (mode Mode, ok bool) {
@@ -133,14 +146,14 @@ func (s *Settings) expand(list string, usage error) ([]string, error) {
 
 func (s *Settings) addPartitionDefault(value string) error {
 	text, list, _ := strings.Cut(value, ":")
-	request, err := parseRequest(text, s.allow)
+	request, err := parseRequest(text, modeNames)
 	names := strings.Split(list, ",")
 	switch {
 	case err != nil || !areNames(names):
 		return errors.New("give a mode and partitions, as in partition_default=shared:viz,jupyter")
 	case request.MPS:
 		return errors.New("mps cannot be a default: jobs must ask for it")
-	case !slices.Contains(s.allow, request.String()):
+	case !slices.Contains(s.allowedAnywhere(), request.String()):
 		return fmt.Errorf("allow= does not list %s", request)
 	}
 	return assign(s.Partitions, names, request.Mode)
@@ -171,21 +184,6 @@ func (s *Settings) setNvidiaPath(value string) error {
 		return errors.New("give full paths with colons between, as in nvidia_path=/opt/nvidia/lib64:/opt/nvidia/bin")
 	}
 	s.NvidiaPath = folders
-	return nil
-}
-
-func (s *Settings) setAllow(value string) error {
-	var allow []string
-	for name := range strings.SplitSeq(value, ",") {
-		request, err := parseRequest(name, modeNames)
-		if err != nil {
-			return errors.New("list shared, exclusive or prohibited with commas and no spaces, as in allow=shared,exclusive")
-		}
-		if !slices.Contains(allow, request.String()) {
-			allow = append(allow, request.String())
-		}
-	}
-	s.allow = allow
 	return nil
 }
 

@@ -61,7 +61,7 @@ func TestArgumentsMeanWhatTheySeemTo(t *testing.T) {
 
 func TestBadArgumentIsNamedWithWhatWouldWork(t *testing.T) {
 	for arg, cure := range map[string]string{
-		"defualt=shared":                  "use default=, allow=, timeout=, drain=, node_default=, partition_default= or nvidia_path=",
+		"defualt=shared":                  "use default=, allow=, timeout=, drain=, node_default=, node_allow=, partition_default= or nvidia_path=",
 		"default":                         "use default=shared, exclusive, prohibited or previous",
 		"default=default":                 "use default=shared",
 		"allow=":                          "as in allow=shared,exclusive",
@@ -76,6 +76,10 @@ func TestBadArgumentIsNamedWithWhatWouldWork(t *testing.T) {
 		"node_default=shared:n1,":         "as in node_default=",
 		"node_default=shared:'n1'":        "as in node_default=",
 		"node_default=shared:n[1-999999]": "over the limit of 262144 names",
+		"node_allow=shared":               "as in node_allow=shared,mps:n[1,7-9]",
+		"node_allow=n1:shared":            "as in node_allow=",
+		"node_allow=shared,none:n1":       "as in node_allow=",
+		"node_allow=shared:":              "as in node_allow=",
 		"node_default=mps:n1":             "as in node_default=",
 		"partition_default=previous:a":    "as in partition_default=",
 		"partition_default=shared:":       "as in partition_default=",
@@ -109,6 +113,7 @@ func TestArgumentsThatContradictEachOtherAreAnError(t *testing.T) {
 		"node_default=shared:n[1-3] node_default=exclusive:n3":            `"n3" already has another default`,
 		"partition_default=shared:a partition_default=exclusive:a":        `"a" already has another default`,
 		"node_default=shared:n[1-200000] node_default=shared:m[1-200000]": "together are over the limit of 262144 nodes",
+		"node_allow=shared:n[1-3] node_allow=mps:n3":                      `"n3" already has another list`,
 		"partition_default=prohibited:a allow=shared":                     "allow= does not list prohibited",
 	} {
 		_, err := cmode.ParseSettings(strings.Fields(args))
@@ -124,6 +129,38 @@ func TestMPSIsARequestForExclusiveThatTheSiteMustAllow(t *testing.T) {
 	assert.Equal(t, cmode.Request{Mode: cmode.Exclusive, MPS: true}, request)
 	_, err = parse(t, "allow=shared,mps").Request("exclusive")
 	assert.ErrorContains(t, err, "use shared or mps")
+}
+
+func TestNodeAllowGivesItsNodesTheirOwnList(t *testing.T) {
+	const pilot, except = "allow=none Node_Allow=MPS,shared:n[1-2] node_allow=shared:n3\r", "node_allow=:n1 node_allow=none:n2"
+	for _, c := range []struct{ args, node, request, refusal string }{
+		{pilot, "n1", "mps", ""},
+		{pilot, "", "mps", ""},
+		{pilot, "", "exclusive", `this site does not allow mode "exclusive": use shared or mps`},
+		{pilot, "n3", "mps", `this node does not allow mode "mps", which is allowed on n[1-2]: run there, or use shared`},
+		{pilot, "N1", "shared", `this node does not allow mode "shared", which is allowed on n[1-2],n3: run there, or use no mode`},
+		{"allow= node_allow=shared:n1", "n1", "shared", ""},
+		{except, "n3", "shared", ""},
+		{except, "n2", "shared", `this node does not allow mode "shared", which is allowed on all nodes but n1,n2: run there, or use no mode`},
+		{"allow=none", "", "shared", `this site does not allow mode "shared": use no mode`},
+	} {
+		if _, err := parse(t, c.args).OnNode(c.node, slurmconf.Node{}).Request(c.request); c.refusal == "" {
+			assert.NoError(t, err, c)
+		} else {
+			assert.EqualError(t, err, c.refusal)
+		}
+	}
+}
+
+func TestNodeHasNoDefaultThatItDoesNotAllow(t *testing.T) {
+	s := parse(t, "partition_default=shared:viz allow=none node_allow=shared:n1 node_allow=mps:n2 node_default=prohibited:n3")
+	on := func(node string) []cmode.Mode {
+		there := s.OnNode(node, slurmconf.Node{})
+		return []cmode.Mode{there.Default, there.Partitions["viz"]}
+	}
+	assert.Equal(t, []cmode.Mode{"", ""}, on("n3"))
+	assert.Equal(t, []cmode.Mode{cmode.Exclusive, ""}, on("n2"))
+	assert.Equal(t, []cmode.Mode{cmode.Exclusive, cmode.Shared}, on("n1"))
 }
 
 func TestTypoKeepsTheOtherArguments(t *testing.T) {

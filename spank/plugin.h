@@ -21,6 +21,7 @@
 #define EXTERN_STEP 0xfffffffcu
 #define WORKER_FD 3
 #define MAX_VALUE 1024 /* bytes of a variable that reach the worker */
+#define MAX_HELP 160
 #define MAX_LINE 16384
 #define FIRST_WAIT_MS 30000 /* until the worker names its own deadline */
 
@@ -45,6 +46,10 @@ int open_channel(int ends[2]);
 bool wait_for(int fd, short events, int *ms_left);
 bool send_line(int to, const char *line, int fd, int *ms_left);
 ssize_t receive_line(int from, char line[MAX_LINE], int *fd, int flags);
+
+/* help.c */
+void help_modes(struct hook h, char text[MAX_HELP]);
+void help_usage(struct hook h, char text[MAX_HELP]);
 
 /* request.c */
 void register_option(struct hook h);

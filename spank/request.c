@@ -35,29 +35,14 @@ static int take_option(int val, const char *text, int remote)
 	return 0; /* after a -1, Slurm would echo the whole value */
 }
 
-/* Returns the value of a key, such as "default=", in plugstack.conf. It is only for --help. */
-static const char *site_value(struct hook h, const char *key)
-{
-	for (int i = 0; i < h.ac; i++)
-		if (!strncasecmp(h.av[i], key, strlen(key)))
-			return h.av[i] + strlen(key);
-	return "";
-}
-
 void register_option(struct hook h)
 {
-	const char *site = site_value(h, "default=");
-	char usage[160];
+	char modes[MAX_HELP], usage[MAX_HELP];
 	struct spank_option alias = {"gpu-cmode", "MODE", "Same as --gpu_cmode", 1, 0, take_option};
-	struct spank_option usual = {"gpu_cmode", "<shared|exclusive|prohibited>", usage, 1, 0, take_option};
+	struct spank_option usual = {"gpu_cmode", modes, usage, 1, 0, take_option};
 
-	snprintf(usage, sizeof(usage), "Put the job's GPUs in this compute mode while it runs. Default %s",
-		 *site_value(h, "node_default=") || *site_value(h, "partition_default=") ? "depends on where the job runs" :
-		 strcasestr(site, "shared") ? "is shared" :
-		 strcasestr(site, "prohibited") ? "is prohibited" :
-		 strcasestr(site, "previous") ? "is the GPU's previous mode" : "is exclusive");
-	if (strcasestr(site_value(h, "allow="), "mps"))
-		usual.arginfo = "<shared|exclusive|prohibited|mps>";
+	help_modes(h, modes);
+	help_usage(h, usage);
 	spank_option_register(h.sp, &alias);
 	spank_option_register(h.sp, &usual);
 

@@ -2,6 +2,7 @@ package test
 
 import (
 	"cmp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -54,10 +55,13 @@ func TestHelpNamesTheSiteDefault(t *testing.T) {
 		"default=shared":            "is shared",
 		"DEFAULT=Prohibited\r":      "is prohibited",
 		"default=exclusive_process": "is exclusive",
-		"default=Exclusive-Process allow=MPS,shared": "is exclusive",
-		"default=previous":                           "is the GPU's previous mode",
-		"default=shared node_default=exclusive:mps1": "depends on where the job runs",
-		"Partition_Default=shared:Viz":               "depends on where the job runs",
+		"default=Exclusive-Process allow=MPS,shared":        "is exclusive",
+		"default=previous":                                  "is the GPU's previous mode",
+		"default=shared node_default=exclusive:mps1":        "depends on where the job runs",
+		"allow=shared node_allow=prohibited:mps1":           "is exclusive",
+		"allow=none node_allow=shared:n2 NODE_ALLOW=mps:n1": "depends on where the job runs",
+		"node_allow=:n1":                                    "depends on where the job runs",
+		"Partition_Default=shared:Viz":                      "depends on where the job runs",
 	} {
 		// The help is written in C, and must agree with the rules.
 		settings, err := cmode.ParseSettings(strings.Split(args, " "))
@@ -65,10 +69,10 @@ func TestHelpNamesTheSiteDefault(t *testing.T) {
 		if !strings.HasPrefix(ending, "depends") {
 			require.Contains(t, ending, cmp.Or(string(settings.Default), "previous"))
 		}
-		modes := "shared|exclusive|prohibited"
-		if _, err := settings.Request("mps"); err == nil {
-			modes += "|mps"
-		}
+		modes := strings.Join(slices.DeleteFunc([]string{"shared", "exclusive", "prohibited", "mps"}, func(mode string) bool {
+			_, err := settings.Request(mode)
+			return err != nil
+		}), "|")
 		r.Plugstack("required gpu_cmode.so " + args)
 		for _, command := range []string{"srun", "sbatch", "salloc"} {
 			help := strings.Join(strings.Fields(r.Run(command+" --help").Out), " ")

@@ -169,7 +169,7 @@ func TestPromiseTypoInPlugstackHarmsOnlyJobsThatAsk(t *testing.T) {
 	underBothKeywords(t, func(t *testing.T, r faultRig) {
 		running := r.Hold("bob", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=shared hold a")
 		r.args("defualt=shared")
-		const message = `plugstack.conf: bad argument "defualt=shared": use default=, allow=, timeout=, drain=, node_default=, partition_default= or nvidia_path=, without spaces`
+		const message = `plugstack.conf: bad argument "defualt=shared": use default=, allow=, timeout=, drain=, node_default=, node_allow=, partition_default= or nvidia_path=, without spaces`
 		assert.Equal(t, []string{message}, r.Refused("sbatch --gres gpu:1 --gpu_cmode=shared --wrap true"))
 		assert.Equal(t, []string{"n1: " + message}, rig.Messages(r.Batch("SLURM_GPU_CMODE=shared sbatch -w n1 --gres gpu:1", "$Q")))
 		assert.Equal(t, exclusive, r.Batch("sbatch -w n1 --gres gpu:1", "$Q"))

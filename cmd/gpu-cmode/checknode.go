@@ -16,6 +16,9 @@ import (
 )
 
 func (c *checker) checkNode(settings cmode.Settings) {
+	if settings.KeptOut() {
+		return // nothing on this node can make a job fail through the plugin
+	}
 	h := c.open(settings)
 	running, lacksPlugin := findSlurmd()
 	if c.conf != nil && !c.node.Listed {

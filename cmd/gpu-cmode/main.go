@@ -95,6 +95,9 @@ func reset(o options) []error {
 	if err != nil {
 		return []error{err}
 	}
+	if h.keptOut {
+		return resetKeptOut(h)
+	}
 	gpus, err := h.Reset()
 	faults := h.faultsOf(gpus, err)
 	// At boot, some GPUs may be there before the others.
@@ -102,4 +105,15 @@ func reset(o options) []error {
 		faults = append(faults, missing)
 	}
 	return faults
+}
+
+// resetKeptOut only undoes what jobs have left from before the node was taken out.
+func resetKeptOut(h host) []error {
+	fmt.Println(h.name, "allows no mode, so its GPUs get no default")
+	const noJob = 0
+	failures, _, background := h.Mend(noJob)
+	if background != nil {
+		background()
+	}
+	return failures
 }

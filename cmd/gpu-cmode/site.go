@@ -71,12 +71,13 @@ func (s *site) settings() (cmode.Settings, error) {
 type host struct {
 	*site
 	*cmode.Node
-	driver *nvml.Driver
+	driver  *nvml.Driver
+	keptOut bool
 }
 
 func (s *site) open(settings cmode.Settings) host {
 	driver := &nvml.Driver{Folders: settings.NvidiaPath}
-	return host{s, cmode.NewNode("", settings, driver, func(change string) { fmt.Println(change) }), driver}
+	return host{s, cmode.NewNode("", settings, driver, func(change string) { fmt.Println(change) }), driver, settings.KeptOut()}
 }
 
 // openHost is the start of status and reset.

@@ -36,6 +36,7 @@ func Serve(words []string, out io.Writer, root string, driver func(cmode.Setting
 	crash.ReportTo(hook.log)
 	defer crash.Guard()
 	w.settings, w.badSettings = cmode.ParseSettings(w.args)
+	w.settings = w.settings.OnNode(w.node, slurmconf.Node{}) // a submit host has no node
 	w.driver = driver(w.settings)
 
 	switch w.verb {
