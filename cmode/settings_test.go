@@ -1,6 +1,7 @@
 package cmode_test
 
 import (
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -161,6 +162,20 @@ func TestNodeHasNoDefaultThatItDoesNotAllow(t *testing.T) {
 	assert.Equal(t, []cmode.Mode{"", ""}, on("n3"))
 	assert.Equal(t, []cmode.Mode{cmode.Exclusive, ""}, on("n2"))
 	assert.Equal(t, []cmode.Mode{cmode.Exclusive, cmode.Shared}, on("n1"))
+}
+
+func TestNameThatSlurmDoesNotHaveGetsAWarning(t *testing.T) {
+	path := t.TempDir() + "/slurm.conf"
+	s := parse(t, "node_default=shared:n1,N1 node_allow=mps:n[2-3],DEFAULT partition_default=shared:gpu,gpus")
+	for more, want := range map[string]string{
+		"":               `^node_default= names "N1", but.*\nnode_allow= names "DEFAULT", "n3", but.*\npartition_default= names "gpus", but.*$`,
+		"MaxNodeCount=9": `^partition_default= names "gpus", but.*$`,
+	} {
+		require.NoError(t, os.WriteFile(path, []byte("NodeName=DEFAULT\nNodeName=n[1-2]\nPartitionName=gpu Nodes=n3\n"+more), 0o644))
+		conf, err := slurmconf.Load(path)
+		require.NoError(t, err)
+		assert.Regexp(t, want, strings.Join(s.UnknownNames(conf), "\n"))
+	}
 }
 
 func TestTypoKeepsTheOtherArguments(t *testing.T) {

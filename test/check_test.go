@@ -59,6 +59,11 @@ func TestCheckNamesEachFaultAndItsCure(t *testing.T) {
 		{"sed -i '2s/1$/0/' /driver/gpus", "warning: persistence mode is off on /dev/nvidia1,", 0},
 		{"sed -i /Constrain/d cgroup.conf", "warning: ConstrainDevices is off", 0},
 		{"echo PrologFlags=Alloc,RunInJob >>slurm.conf", "warning: under PrologFlags=RunInJob", 0},
+		{`printf '\r\n' >>plugstack.conf`, "warning: /site/plugstack.conf:2: the line holds only a CR", 0},
+		{"echo required gpu_cmode.so node_default=exclusive:N1,n2 >plugstack.conf", `warning: node_default= names "N1", but slurm.conf has no such node`, 0},
+		{"echo required gpu_cmode.so node_allow=shared:n[01-09] >plugstack.conf", `warning: node_allow= names "n01", "n02", "n03", "n04", "n05", 4 more, but`, 0},
+		{"echo required gpu_cmode.so partition_default=shared:viz,all >plugstack.conf", `warning: partition_default= names "viz", but slurm.conf has no such partition`, 0},
+		{"echo required gpu_cmode.so \\#$(printf %05000d) >plugstack.conf", "warning: /site/plugstack.conf:1: Slurm cuts the line", 0},
 		{"echo optional gpu_cmode.so drain=yes >plugstack.conf", "warning: /site/plugstack.conf:1: drain=yes has no effect under optional", 0},
 	} {
 		result := inCopy(r.N1, c.harm, "check")
@@ -93,6 +98,16 @@ func TestCheckPassesWhatWorks(t *testing.T) {
 	job.Finish()
 }
 
+func TestEnableTakesAFileWithWindowsLineEndsAsAnyOther(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	for _, end := range []string{`\n`, `\r\n`, ` \r\n`, `\r`, `\t# why\r\n`} {
+		save := "printf '# site\\r\\nrequired gpu_cmode.so default=shared" + end + "' >plugstack.conf"
+		assert.Equal(t, cluster.Result{Out: "/site/plugstack.conf:2 lists the plugin already"}, inCopy(r.Login, save, "enable default=shared"), end)
+		assert.Equal(t, 1, inCopy(r.Login, save, "enable default=exclusive").Code, end)
+	}
+	assert.Contains(t, inCopy(r.Login, `printf 'required gpu_cmode.so\r\n' >plugstack.conf`, "enable").Err, "save the file with Unix line ends")
+}
+
 func TestEndlessFileIsRefusedWithinBoundedMemoryAndTime(t *testing.T) {
 	r := rig.Own(t, cluster.Options{})
 	capped := fmt.Sprintf("ulimit -d 1000000 -t %d; ", 10*cluster.Slowness())
@@ -113,7 +128,7 @@ func TestEndlessFileIsRefusedWithinBoundedMemoryAndTime(t *testing.T) {
 func TestCheckAsksSlurmAboutADynamicNode(t *testing.T) {
 	r := rig.Own(t, cluster.Options{Dynamic: true})
 	r.Prints("srun -w n2 --gres gpu:1 --gpu_cmode=shared $Q", shared)
-	assert.Equal(t, cluster.Result{}, inCopy(r.N2, "rm gres.conf", "check"))
+	assert.Equal(t, cluster.Result{}, inCopy(r.N2, "rm gres.conf; sed -i 's/$/ node_allow=shared:n[2-4]/' plugstack.conf", "check"))
 	result := inCopy(r.N2, "rm gres.conf; sed -i '$d' /driver/gpus", "check")
 	assert.Equal(t, 1, result.Code)
 	assert.Contains(t, result.Err, "Slurm gives n2 4 GPUs, but the driver has 3")

@@ -108,6 +108,7 @@ func (c *checker) checkStack(settings cmode.Settings) {
 	for _, ignored := range c.stack.Ignored {
 		warn("%s", ignored)
 	}
+	c.warnOfNames(c.ours[0].Args)
 	if len(c.ours) > 1 {
 		c.siteFault("the plugin is listed twice, at %s and %s: keep one", c.ours[0].Where, c.ours[1].Where)
 	}
@@ -115,6 +116,16 @@ func (c *checker) checkStack(settings cmode.Settings) {
 		warn("%s: drain=yes has no effect under optional: use required", c.ours[0].Where)
 	}
 	c.checkNoLua()
+}
+
+func (s *site) warnOfNames(args []string) {
+	if s.conf == nil {
+		return
+	}
+	settings, _ := cmode.ParseSettings(args) // the callers report that
+	for _, warning := range settings.UnknownNames(s.conf) {
+		warn("%s", warning)
+	}
 }
 
 func (c *checker) checkNoLua() {

@@ -22,12 +22,9 @@ func enable(o options) []error {
 		return []error{err}
 	}
 	if len(site.ours) > 0 {
-		if listed := site.ours[0]; len(o.args) > 0 && !slices.Equal(o.args, listed.Args) {
-			return []error{fmt.Errorf("%s lists the plugin with other arguments: edit that line", listed.Where)}
-		}
-		fmt.Println(site.ours[0].Where, "lists the plugin already")
-		return nil
+		return site.confirmListed(o.args)
 	}
+	site.warnOfNames(o.args)
 	if strings.HasPrefix(site.path, "/run/slurm/conf/") {
 		return []error{errors.New("this host has only a copy of the configuration: run gpu-cmode enable where slurmctld runs")}
 	}
@@ -39,6 +36,10 @@ func enable(o options) []error {
 	if strings.ContainsAny(strings.Join(words, ""), " \t\r\n#") {
 		return []error{errors.New("a line of plugstack.conf cannot hold a space or a # in an argument")}
 	}
+	line := strings.Join(words, " ")
+	if len(line) > slurmconf.MaxLine {
+		return []error{fmt.Errorf("a line of plugstack.conf cannot be longer than %d bytes: use ranges of nodes", slurmconf.MaxLine)}
+	}
 	c := &checker{site: site}
 	c.checkNoLua()
 	if unsure := c.checkPluginFile(plugin); unsure != nil {
@@ -47,11 +48,25 @@ func enable(o options) []error {
 	if c.faults != nil {
 		return append(c.faults, errors.New(site.path+" is unchanged"))
 	}
-	line := strings.Join(words, " ")
 	if err := appendLine(site.path, line); err != nil {
 		return []error{err}
 	}
 	fmt.Printf("added to %s: %s\n", site.path, line)
+	return nil
+}
+
+// confirmListed is enable for a file that has the plugin's line already.
+func (s *site) confirmListed(args []string) []error {
+	listed := s.ours[0]
+	if err := endsInCR(listed); err != nil {
+		return []error{err}
+	}
+	// The plugin passes over the CR of a Windows line end.
+	if len(args) > 0 && !slices.Equal(args, strings.Fields(strings.Join(listed.Args, " "))) {
+		return []error{fmt.Errorf("%s lists the plugin with other arguments: edit that line", listed.Where)}
+	}
+	s.warnOfNames(listed.Args)
+	fmt.Println(listed.Where, "lists the plugin already")
 	return nil
 }
 

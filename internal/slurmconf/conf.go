@@ -74,6 +74,21 @@ func (c *Conf) Lists(key, item string) bool {
 	return slices.Contains(strings.Split(strings.ToLower(c.Get(key)), ","), strings.ToLower(item))
 }
 
+// Names returns the names of all nodes, for "nodename", or of all partitions, for "partitionname".
+func (c *Conf) Names(key string) (names []string) {
+	for _, l := range c.lines {
+		if listed := l.Names(key); listed != nil {
+			names = append(names, listed...)
+		} else if l.Get(key) != "" {
+			names = append(names, l.Get(key))
+		}
+	}
+	return slices.DeleteFunc(names, func(name string) bool { return strings.EqualFold(name, "default") })
+}
+
+// MayHaveDynamicNodes reports whether Slurm has room for nodes that slurm.conf does not list.
+func (c *Conf) MayHaveDynamicNodes() bool { return c.Get("maxnodecount") != "" }
+
 // NodeOf returns the name of the node that runs on a host, or "" if slurm.conf has none.
 func (c *Conf) NodeOf(hostname string) string {
 	short, _, _ := strings.Cut(hostname, ".")

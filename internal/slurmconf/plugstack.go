@@ -8,6 +8,9 @@ import (
 	"strings"
 )
 
+// MaxLine is how many bytes Slurm reads as one line of plugstack.conf.
+const MaxLine = 4095
+
 // Plugin is a line of plugstack.conf.
 type Plugin struct {
 	Where    string // file:line
@@ -38,10 +41,15 @@ func (s *Stack) read(b *budget, path string, depth int) error {
 	}
 	for i, text := range strings.Split(data, "\n") {
 		where := fmt.Sprintf("%s:%d", path, i+1)
+		if len(text) > MaxLine {
+			s.Ignored = append(s.Ignored, fmt.Sprintf("%s: Slurm cuts the line after %d bytes: shorten it, for example with ranges of nodes", where, MaxLine))
+		}
 		text, _, _ = strings.Cut(text, "#")
 		words := strings.FieldsFunc(text, func(c rune) bool { return c == ' ' || c == '\t' })
 		switch {
-		case strings.TrimSpace(text) == "":
+		case len(words) == 0:
+		case len(words) == 1 && words[0] == "\r":
+			s.Ignored = append(s.Ignored, where+": the line holds only a CR, for which every srun and sbatch prints \"Invalid line\": save the file with Unix line ends")
 		case len(words) > 1 && (words[0] == "required" || words[0] == "optional"):
 			s.Plugins = append(s.Plugins, Plugin{where, words[0] == "required", words[1], words[2:]})
 		case len(words) > 1 && words[0] == "include":

@@ -146,9 +146,10 @@ func TestPlugstackIsReadAsSlurmReadsIt(t *testing.T) {
 		{dir + "/d/a.conf:1", false, "a.so", []string{"k=v"}},
 		{dir + "/d/a.conf:2", true, "b.so", []string{"k=v\r"}},
 	}, stack.Plugins)
-	require.Len(t, stack.Ignored, 2)
-	assert.Contains(t, stack.Ignored[0], `stack:4: Slurm ignores "REQUIRED x.so"`)
-	assert.Contains(t, stack.Ignored[1], "stack:5: the include matches nothing")
+	require.Len(t, stack.Ignored, 3)
+	assert.Contains(t, stack.Ignored[0], "stack:2: the line holds only a CR")
+	assert.Contains(t, stack.Ignored[1], `stack:4: Slurm ignores "REQUIRED x.so"`)
+	assert.Contains(t, stack.Ignored[2], "stack:5: the include matches nothing")
 }
 
 func FuzzSlurmConf(f *testing.F) {
