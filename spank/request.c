@@ -4,6 +4,7 @@
 #define REQUEST_VAR "SLURM_GPU_CMODE"
 #define OPTION_VAR "_SLURM_SPANK_OPTION_gpu_cmode_gpu_cmode"
 #define LUA_VAR "_SLURM_SPANK_OPTION_lua_gpu_cmode"
+#define NO_ELEMENT 0xfffffffeu /* Slurm's NO_VAL */
 
 /* Any of these is a request. spank/internal/worker/routes.go knows which one counts. */
 static const char *const submit_vars[] = {REQUEST_VAR, NULL};
@@ -80,10 +81,10 @@ void pass_request_on(struct hook h)
 		spank_job_control_unsetenv(h.sp, OPTION_VAR);
 	}
 	later_component = true;
-	/* The prolog gets this as SPANK_GPU_CMODE. A lone srun needs no job-wide mode. */
+	/* The prolog gets this as SPANK_GPU_CMODE. A lone srun needs no job-wide mode, so its name is only for job_submit.lua. */
 	unsetenv("SLURM_SPANK_GPU_CMODE");
-	if (job_var(h, REQUEST_VAR, earlier) && spank_context() == S_CTX_ALLOCATOR)
-		spank_job_control_setenv(h.sp, "GPU_CMODE", earlier, 1);
+	if (job_var(h, REQUEST_VAR, earlier))
+		spank_job_control_setenv(h.sp, spank_context() == S_CTX_ALLOCATOR ? "GPU_CMODE" : "SRUN_GPU_CMODE", earlier, 1);
 }
 
 static const char *const *request_vars(struct hook h)
@@ -145,6 +146,7 @@ const char *node_name(void)
 void describe(FILE *words, struct hook h)
 {
 	uint32_t job = 0, step = EXTERN_STEP, tasks = 0, uid = 0, gid = 0;
+	uint32_t array = 0, element = NO_ELEMENT;
 	gid_t *groups = NULL;
 	int count = 0;
 
@@ -158,7 +160,11 @@ void describe(FILE *words, struct hook h)
 		spank_get_item(h.sp, S_JOB_LOCAL_TASK_COUNT, &tasks);
 		spank_get_item(h.sp, S_JOB_GID, &gid);
 		spank_get_item(h.sp, S_JOB_SUPPLEMENTARY_GIDS, &groups, &count);
+		spank_get_item(h.sp, S_JOB_ARRAY_ID, &array);
+		spank_get_item(h.sp, S_JOB_ARRAY_TASK_ID, &element);
 	}
+	if (array && element != NO_ELEMENT)
+		fprintf(words, "array=%u_%u%c", array, element, 0);
 	fprintf(words, "job=%u%cstep=%u%ctasks=%u%cuid=%u%cgid=%u%c", job, 0, step, 0, tasks, 0, uid, 0, gid, 0);
 	fprintf(words, "client=%s%c", program_invocation_short_name, 0);
 	for (int i = 0; i < count; i++)

@@ -84,6 +84,21 @@ func TestHungDriverCannotHangTheCommand(t *testing.T) {
 	assert.Equal(t, "EEEE", r.N1.Modes(), "a GPU that hangs does not keep the others from being reset")
 }
 
+func TestCommandSaysThatItIsInsideAJob(t *testing.T) {
+	r := rig.Usual(t)
+	for _, command := range []string{"check", "status", "reset"} {
+		for _, user := range []string{"alice", "root"} {
+			r.Settled()
+			result := r.Login.Start(user, "srun -w n1 gpu-cmode "+command).Wait()
+			assert.Equal(t, []string{command + " is running inside a job, which hides the GPUs that are not its own: run it as root on the node, outside any job"}, rig.Messages(result.Err))
+			assert.Equal(t, cluster.Result{Err: result.Err, Code: 1}, result)
+		}
+	}
+	assert.Contains(t, r.Try("srun --gres gpu:4 gpu-cmode check").Err, "warning: check is running inside a job")
+	assert.Zero(t, r.Try("srun --gres gpu:1 gpu-cmode check --node-only").Code, "no health check drains a node for it")
+	assert.Equal(t, cluster.Result{}, r.N1.Root("SLURM_JOB_ID=7 gpu-cmode check"), "as in a site's prolog")
+}
+
 func TestCommandLineMistakes(t *testing.T) {
 	r := rig.Usual(t)
 	for _, args := range []string{"", "stauts", "reset now", "check --json", "status --frob"} {

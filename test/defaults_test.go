@@ -15,7 +15,8 @@ func TestNodeDefaultHoldsOnItsNodesAlone(t *testing.T) {
 	r.Prints("srun -N2 --gres gpu:4 --gpu_cmode=prohibited true")
 	assert.Equal(t, "SSSS EEEE", r.N1.Modes()+" "+r.N2.Modes())
 	for _, node := range r.Nodes() {
-		assert.Equal(t, cluster.Result{}, node.Root("gpu-cmode check && gpu-cmode reset && ! gpu-cmode status | grep !"))
+		assert.Equal(t, cluster.Result{Err: `gpu_cmode: warning: node_default= names "N2", "n7", "n8", "n9", but slurm.conf has no such node: check the spelling and the letter case`},
+			node.Root("gpu-cmode check && gpu-cmode reset && ! gpu-cmode status | grep !"))
 		// At boot, a configless node has only the copy that its unit names.
 		node.SetModes("PPPP")
 		r.Admin(node, "SLURM_CONF=/none gpu-cmode reset --plugstack /cluster/etc/plugstack.conf")

@@ -52,6 +52,9 @@ func findFaults(o options) []error {
 	if err := dropLoaderVariables(); err != nil {
 		return []error{err}
 	}
+	if err := checkOutsideJob(o.command); err != nil {
+		return []error{siteFault{err}} // and no fault of the node
+	}
 	site, err := findSite(o.plugstack)
 	if site.path == "" && errors.Is(err, slurmconf.ErrNoConf) {
 		return checkThroughSrun(err)

@@ -9,6 +9,7 @@ import (
 
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/slurmconf"
+	"gpu_cmode/internal/syslog"
 	"gpu_cmode/nvml"
 )
 
@@ -77,11 +78,19 @@ type host struct {
 
 func (s *site) open(settings cmode.Settings) host {
 	driver := &nvml.Driver{Folders: settings.NvidiaPath}
-	return host{s, cmode.NewNode("", settings, driver, func(change string) { fmt.Println(change) }), driver, settings.KeptOut()}
+	return host{s, cmode.NewNode("", settings, driver, logChange), driver, settings.KeptOut()}
+}
+
+func logChange(line string) {
+	fmt.Println(line)
+	_ = syslog.Send("", line) // a host need not have a syslog
 }
 
 // openHost is the start of status and reset.
 func openHost(o options) (host, error) {
+	if err := checkOutsideJob(o.command); err != nil {
+		return host{}, err
+	}
 	if os.Geteuid() != 0 {
 		return host{}, fmt.Errorf("%s must be run as root", o.command)
 	}

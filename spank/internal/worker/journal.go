@@ -1,10 +1,9 @@
 package worker
 
 import (
-	"fmt"
 	"sync"
 
-	"golang.org/x/sys/unix"
+	"gpu_cmode/internal/syslog"
 )
 
 // journal keeps lines for slurmd's log, which only a hook can write, until a hook listens.
@@ -33,14 +32,5 @@ func (j *journal) toHook(hook *reply) {
 
 // toSyslog is for the lines that no hook is left to take.
 func (j *journal) toSyslog(root string) {
-	j.flush(func(text string) bool {
-		fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-		if err != nil {
-			return false
-		}
-		defer socket(fd).close()
-		const daemonNotice = 3<<3 | 5
-		line := fmt.Sprintf("<%d>gpu_cmode: %s", daemonNotice, printable(text))
-		return unix.Sendto(fd, []byte(line), unix.MSG_DONTWAIT, &unix.SockaddrUnix{Name: root + "/dev/log"}) == nil
-	})
+	j.flush(func(text string) bool { return syslog.Send(root, printable(text)) == nil })
 }

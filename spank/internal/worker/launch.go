@@ -127,6 +127,9 @@ func (s *stepWorker) logUse(summary string) {
 	if s.plan.want.Weak {
 		source = "partition_default"
 	}
+	if s.array != "" {
+		summary += " array=" + s.array
+	}
 	s.useLogged.Do(func() {
 		s.journal.add(fmt.Sprintf("%s: %s=%s %s", s.step, source, cmp.Or(s.plan.want.String(), "invalid"), summary))
 	})

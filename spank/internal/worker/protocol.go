@@ -25,6 +25,7 @@ type request struct {
 	tasks  uint32 // on this node
 	user   mps.User
 	node   string
+	array  string            // as in "4211_5", for an element of one
 	client string            // the submitting program
 	args   []string          // from plugstack.conf
 	env    map[string]string // the few variables that matter
@@ -60,6 +61,8 @@ func parse(words []string) (request, error) {
 			r.user.Groups = append(r.user.Groups, group)
 		case "node":
 			r.node = value
+		case "array":
+			r.array = value
 		case "client":
 			r.client = value
 		case "arg":

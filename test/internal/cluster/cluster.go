@@ -104,6 +104,9 @@ func (c *Cluster) writeFiles() {
 	}
 	writeFile(c.dir+"/login/driver/gpus", "", 0o644)
 	writeFile(c.dir+"/login/driver/workers", "", 0o666)
+	for name, text := range c.Options.Files {
+		c.Etc(name, text)
+	}
 	c.Etc("slurm.conf", c.Options.slurmConf())
 	c.Etc("cgroup.conf", c.Options.cgroupConf())
 	c.Etc("gres.conf", c.Options.GresConf+"\n")

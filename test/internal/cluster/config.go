@@ -25,6 +25,7 @@ type Options struct {
 	Memory     bool              // ConstrainRAMSpace=yes
 	Dynamic    bool              // n2 is not in slurm.conf
 	Commands   map[string]string // scripts on every host's PATH, from the start
+	Files      map[string]string // more files in /etc/slurm
 	Show       []string          // folders of this machine that the hosts can read
 }
 
