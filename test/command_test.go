@@ -1,11 +1,9 @@
 package test
 
 import (
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/test/internal/cluster"
 	"gpu_cmode/test/internal/rig"
@@ -113,26 +111,3 @@ func TestCommandLineMistakes(t *testing.T) {
 	assert.Equal(t, lines("gpu-cmode "+version, "gpu_cmode "+version), r.Admin(r.N1, "gpu-cmode --version; ld.so /kit/gpu_cmode.so --version"))
 }
 
-func TestAcceptanceScriptTellsAHealthyClusterFromABrokenOne(t *testing.T) {
-	r := rig.Usual(t)
-	out := r.OK("/kit/acceptance -p all")
-	require.True(t, strings.HasSuffix(out, "\n9 passed, 0 failed, 5 skipped"), out)
-
-	r.N2.Faults("nvmlDeviceSetComputeMode -1 error 3")
-	result := r.Try("/kit/acceptance -x n1")
-	assert.Equal(t, 1, result.Code)
-	assert.Contains(t, result.Out, `FAIL  srun --gres gpu:1 --gpu_cmode=shared: wanted "Default", got ""`)
-	assert.Contains(t, result.Out, "skip  srun -l -N 2")
-}
-
-func TestAcceptanceScriptFailsIfItsBatchJobDrainsANode(t *testing.T) {
-	// Of the script's jobs, only that one is named "wrap".
-	r := rig.Own(t, cluster.Options{Conf: []string{"Epilog=/cluster/bin/epilog"}, Commands: map[string]string{
-		"epilog": "#!/bin/sh\n[ $(/usr/bin/squeue -hj $SLURM_JOB_ID -o %j) != wrap ]",
-	}})
-	result := r.Try("/kit/acceptance")
-	assert.Equal(t, 1, result.Code)
-	assert.Contains(t, result.Out, `FAIL  a batch job with a request leaves its nodes in service: wanted "", got "n1: Epilog error"`)
-	r.Admin(r.Login, "scontrol update node=n1 state=resume")
-	restartSlurmd(t, r) // or the node would count as silent until Slurm's next ping
-}

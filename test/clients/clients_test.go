@@ -129,7 +129,7 @@ func TestEachElementOfAnArrayPacksItsGPU(t *testing.T) {
 
 func TestAcceptanceScriptCountsCUDAContextsAndMPSClients(t *testing.T) {
 	r := start(t)
-	assert.Contains(t, r.OK("/kit/acceptance"), "\n14 passed, 0 failed, 0 skipped")
+	assert.Contains(t, r.OK("/kit/acceptance"), "\nnodes tested: n1\n14 passed, 0 failed, 0 skipped")
 
 	// A driver that forgets an idle GPU's mode, and clients that never reach their daemon.
 	r.Command("sleep", "#!/bin/sh\n[ $1 != 10 ] || touch idle; exec /bin/sleep 1")

@@ -36,5 +36,5 @@ func TestSnippetsFullPathWorksWithASlurmUnderItsOwnPrefix(t *testing.T) {
 		assert.Contains(t, r.OK(client+" --help"), "--gpu_cmode", client)
 		assert.Contains(t, r.Run(client+" --gpu_cmode=nonsense").Err, `gpu_cmode: unknown mode "nonsense"`, client)
 	}
-	assert.Regexp(t, `\n[1-9]\d* passed, 0 failed`, r.OK("/opt/site/share/gpu_cmode/acceptance"))
+	assert.Regexp(t, `\n[1-9]\d* passed, 0 failed`, r.Try("/opt/site/share/gpu_cmode/acceptance").Out)
 }

@@ -1,0 +1,79 @@
+package test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"gpu_cmode/test/internal/cluster"
+	"gpu_cmode/test/internal/rig"
+)
+
+// These clusters have no Python, and so no CUDA test. test/clients has one that does.
+
+func TestAcceptanceScriptTellsAHealthyClusterFromABrokenOne(t *testing.T) {
+	r := rig.Usual(t)
+	result := r.Try("/kit/acceptance -p all")
+	assert.Equal(t, 3, result.Code)
+	assert.Regexp(t, "\nnodes tested: n1\n9 passed, 0 failed, 5 skipped\nINCOMPLETE: no CUDA test ran on n1,.*$", result.Out)
+
+	r.N2.Faults("nvmlDeviceSetComputeMode -1 error 3")
+	result = r.Try("/kit/acceptance -x n1")
+	assert.Equal(t, 1, result.Code)
+	assert.Contains(t, result.Out, `FAIL  srun --gres gpu:1 --gpu_cmode=shared: wanted "Default", got ""`)
+	assert.Contains(t, result.Out, "skip  srun -N 2")
+}
+
+func TestAcceptanceScriptFailsIfItsBatchJobDrainsANode(t *testing.T) {
+	r := rig.Own(t, cluster.Options{Conf: []string{"Epilog=/cluster/bin/epilog"}, Commands: map[string]string{
+		"epilog": "#!/bin/sh\n! /usr/bin/scontrol show job $SLURM_JOB_ID | /bin/grep -q BatchFlag=1",
+	}})
+	result := r.Try("/kit/acceptance")
+	assert.Equal(t, 1, result.Code)
+	assert.Contains(t, result.Out, `FAIL  a batch job with a request leaves its nodes in service: wanted "", got "n1: Epilog error"`)
+	r.Admin(r.Login, "scontrol update node=n1 state=resume")
+	restartSlurmd(t, r) // or the node would count as silent until Slurm's next ping
+}
+
+func TestAcceptanceScriptTestsEachNodeByItsOwnSettings(t *testing.T) {
+	r := rig.Usual(t)
+	r.Plugstack("required gpu_cmode.so allow=shared node_allow=shared,prohibited,mps:n1 node_default=shared:n[1-2]")
+	r.N1.SetModes("SSSS")
+	r.N2.SetModes("EEEE") // nobody has run reset there
+	result := r.Try("/kit/acceptance -w n1,n2")
+	n1, n2, _ := strings.Cut(result.Out, "node  n2\n")
+	assert.Contains(t, n1, "pass  with no request, a GPU is back in its default mode, Default")
+	assert.Contains(t, n1, "pass  srun --gres gpu:1 --gpu_cmode=prohibited")
+	assert.Contains(t, n1, "one MPS server: the node lacks python3")
+	assert.NotContains(t, n1, "FAIL")
+	assert.Contains(t, n2, `FAIL  with no request, a GPU is back in its default mode, Exclusive_Process: wanted "Exclusive_Process", got "Default"`)
+	assert.Contains(t, n2, "skip  srun --gres gpu:1 --gpu_cmode=prohibited: the mode is not allowed there")
+	assert.Contains(t, n2, "one MPS server: mps is not allowed there")
+	assert.Contains(t, n2, "pass  srun -N 2")
+	assert.Contains(t, n2, "nodes tested: n1 n2\n")
+	assert.Contains(t, r.Login.Root("/kit/acceptance -wn1").Out, "one MPS server: root gets no daemon")
+	r.AllEnded()
+	r.N1.SetModes("EEEE")
+	r.N2.SetModes("EEEE")
+}
+
+func TestAcceptanceScriptTakesEachFormOfANodeListAndSaysWhatItWaitsFor(t *testing.T) {
+	r := rig.Usual(t)
+	r.Plugstack("required gpu_cmode.so allow=none") // which makes it quick
+	r.Write("nodes", "n2\r\n\r\n# more\r\nn1\r\nn2")
+	for _, form := range []string{"--nodelist=n2,n1", "--nodelist 'n[2,1]' -p all", "--nodef=nodes", "-w ./nodes"} {
+		result := r.Try("/kit/acceptance " + form)
+		assert.Regexp(t, "\nnodes tested: n2 n1\n1 passed, 0 failed, .*\nINCOMPLETE", result.Out, form)
+	}
+	assert.Contains(t, r.OK("/kit/acceptance --help"), "usage: acceptance")
+	for _, form := range []string{"-w", "--nodelist=", "-F missing", "-w 'n[1-'"} {
+		assert.Equal(t, 2, r.Try("/kit/acceptance "+form).Code, form)
+	}
+
+	other := r.Hold("bob", "a", "srun -w n1 --gres gpu:4 hold a")
+	run := r.Login.Start("alice", "/kit/acceptance -w n1 >out")
+	r.Until("it names the job", func() bool { return r.Run("grep '^wait  for job .*PENDING' out").Code == 0 })
+	other.Finish()
+	run.Wait()
+}
