@@ -87,12 +87,9 @@ func TestStepWithThousandsOfTasksGetsItsMode(t *testing.T) {
 func TestPromiseModeHoldsForChildrenThatSrunWaitsFor(t *testing.T) {
 	forEach(t, "wait_for_children", func(t *testing.T, r *rig.Rig) {
 		const srun = "srun -w n1 --wait-for-children --gpu_cmode=shared "
-		job := r.Hold("alice", "a", srun+"--gres gpu:1 bash -c '(hold a; $Q) &'")
-		r.Until("the worker has gone", func() bool { return r.N1.Workers() == nil })
-		result := job.Finish()
-		assert.Equal(t, shared, result.Out, result)
+		assert.Equal(t, cluster.Result{Out: shared}, r.Try(srun+"-Q --gres gpu:1 bash -c '(sleep 5; $Q) &'"))
 		assert.Equal(t, "EEEE", r.N1.Modes())
-		assert.Equal(t, cluster.Result{Out: "ran"}, r.Try(srun+"-Q bash -c '(sleep 1; echo ran) &'"))
+		r.Prints(srun+"bash -c '(sleep 1; echo ran) &'", "ran")
 	})
 }
 

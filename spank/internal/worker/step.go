@@ -84,8 +84,12 @@ func (w worker) serveStep(channel socket) {
 				return
 			}
 		case <-deserted:
-			// This restores nothing: under --wait-for-children the step goes on. Its lock
-			// stays with slurmstepd, whose last hook starts another worker.
+			// Under --wait-for-children the step goes on, and Slurm would tell the user
+			// of a child that it does not know.
+			if tasksHaveChildren(s.root) {
+				continue
+			}
+			// This restores nothing. The lock stays with slurmstepd, whose last hook starts another worker.
 			s.logUse(summary(nil))
 			s.journal.toHook(s.replyTo(channel)) // for the step's last hook
 			return
