@@ -110,4 +110,3 @@ func TestCommandLineMistakes(t *testing.T) {
 	version := r.Admin(r.N1, "cat /kit/version")
 	assert.Equal(t, lines("gpu-cmode "+version, "gpu_cmode "+version), r.Admin(r.N1, "gpu-cmode --version; ld.so /kit/gpu_cmode.so --version"))
 }
-
