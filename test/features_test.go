@@ -44,7 +44,8 @@ func forEach(t *testing.T, names string, test func(t *testing.T, r *rig.Rig)) {
 	}
 	if cluster.Slurm() >= 2511 && cluster.CgroupV2() {
 		setUps["pid_namespace"] = cluster.Options{Namespaces: "CLONE_NEWNS, CLONE_NEWPID"}
-		setUps["user_namespace"] = cluster.Options{Namespaces: "CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUSER"}
+		// To fence a GPU there, Slurm needs BPF tokens, which a build on Debian 12 lacks.
+		setUps["user_namespace"] = cluster.Options{Namespaces: "CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUSER", Unfenced: true, Devices: []int{0}}
 	}
 	for name := range strings.FieldsSeq(names) {
 		if options, ok := setUps[name]; ok {
