@@ -96,3 +96,17 @@ func TestLockHasOneHolder(t *testing.T) {
 	_, err = TryLock(path)
 	assert.NoError(t, err)
 }
+
+func TestOnlyAStepsNameIsUsedInAPath(t *testing.T) {
+	for name, want := range map[string]bool{
+		"4211.3.18f3a1c9a0b1c2d3":  true,
+		".4211.3.18f3a1c9a0b1c2d3": false, // a folder that has no lock yet
+		"4211.3/../../gpu0":        false,
+		"4211.3\x00":               false,
+		"4211":                     false,
+		"..":                       false,
+		"":                         false,
+	} {
+		assert.Equal(t, want, IsStepName(name), "%q", name)
+	}
+}
