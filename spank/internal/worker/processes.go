@@ -26,11 +26,18 @@ func newProcessWatch() processWatch {
 
 func (w processWatch) add(task, pid int) {
 	fd, err := unix.PidfdOpen(pid, 0)
-	if errors.Is(err, unix.ESRCH) {
+	if isGone(err) {
 		crash.Go(func() { w.ended <- task })
 	} else if err == nil {
 		_ = unix.EpollCtl(w.epoll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT, Fd: int32(task)})
 	}
+}
+
+// isGone reports whether an error of pidfd_open means that the process has been reaped. Its number
+// can stay in use, as the first task's does for the others' process group. Linux 6.12 then answers EINVAL.
+// Later kernels answer ENOENT if a thread has got the number.
+func isGone(err error) bool {
+	return errors.Is(err, unix.ESRCH) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT)
 }
 
 func (w processWatch) wait() {
