@@ -53,7 +53,9 @@ func TestPromisePartitionDefaultHoldsForARequeuedJob(t *testing.T) {
 	spyOn(r, r.N2)
 	requeue(r, job, func() {})
 	r.Reached("a1")
-	require.NotContains(t, r.N2.WorkerVerbs(), "prolog", "Slurm still remembers the job's first run")
+	if cluster.Slurm() < 2511 { // later ones tell a job's runs apart
+		require.NotContains(t, r.N2.WorkerVerbs(), "prolog", "Slurm still remembers the job's first run")
+	}
 	assert.Equal(t, lines(shared, shared, shared), r.Read("out"))
 	r.Continue("a1")
 }
