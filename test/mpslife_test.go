@@ -152,7 +152,7 @@ func TestPromiseLitterInTheDaemonsFolderDrainsNothing(t *testing.T) {
 	const srun = "srun -w n1 --gres gpu:1 --gpu_cmode=mps "
 	for _, litter := range []string{
 		"for _ in $(seq 25); do mkdir $(printf %0200d); cd 0*; done; touch file; chmod 500 .",
-		"mkdir -p $(printf 'a/%.0s' $(seq 2000)); chmod 0 a/a/a a",
+		"mkdir -p " + strings.Repeat("a/", 2000/cluster.Slowness()) + "; chmod 0 a/a/a a", // the removal has a time limit
 		`mkfifo fifo; mkdir -m 1777 $'new\nline'; ln -s .. up; ln -s loop loop`,
 	} {
 		r.Write("litter", "#!/bin/bash -e\ncd $CUDA_MPS_PIPE_DIRECTORY; "+litter)
