@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"strings"
 	"time"
 )
 
@@ -52,15 +53,23 @@ func askGres(node string) (gres string, ok bool) {
 
 // findSlurmd reports whether slurmd runs here, and whether it is known to lack the plugin.
 func findSlurmd() (running, lacksPlugin bool) {
+	var maps []string
 	names, _ := filepath.Glob("/proc/[0-9]*/comm")
 	for _, path := range names {
 		name, _ := os.ReadFile(path)
 		status, _ := os.ReadFile(filepath.Dir(path) + "/status")
 		// A user can give any program that name.
 		if string(name) == "slurmd\n" && bytes.Contains(status, []byte("\nUid:\t0\t")) {
-			maps, _ := os.ReadFile(filepath.Dir(path) + "/maps")
-			running, lacksPlugin = true, lacksPlugin || len(maps) > 0 && !bytes.Contains(maps, []byte("gpu_cmode"))
+			its, _ := os.ReadFile(filepath.Dir(path) + "/maps")
+			maps = append(maps, string(its))
 		}
 	}
-	return running, lacksPlugin
+	return len(maps) > 0, lackPlugin(maps)
+}
+
+// lackPlugin judges the memory maps of all processes named slurmd together. The daemon is not the
+// only one: "slurmd -V" has that name too, as has a child that is about to run another program.
+func lackPlugin(maps []string) bool {
+	all := strings.Join(maps, "")
+	return all != "" && !strings.Contains(all, "gpu_cmode")
 }

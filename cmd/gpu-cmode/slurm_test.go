@@ -1,0 +1,25 @@
+package main
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+)
+
+func TestSlurmdLacksThePluginOnlyIfNoneOfItsProcessesHasIt(t *testing.T) {
+	const with, without, unreadable = "/usr/sbin/slurmd\n/usr/lib/slurm/gpu_cmode.so\n", "/usr/sbin/slurmd\n", ""
+	for _, c := range []struct {
+		maps  []string
+		lacks bool
+	}{
+		{nil, false},
+		{[]string{with}, false},
+		{[]string{without}, true},
+		{[]string{unreadable}, false},
+		{[]string{with, without}, false},
+		{[]string{without, with}, false},
+		{[]string{without, unreadable}, true},
+	} {
+		assert.Equal(t, c.lacks, lackPlugin(c.maps), "%q", c.maps)
+	}
+}
