@@ -24,6 +24,7 @@
 #define MAX_HELP 160
 #define MAX_LINE 16384
 #define FIRST_WAIT_MS 30000 /* until the worker names its own deadline */
+#define SILENCE_MS 5000	    /* after that deadline, a worker that tells no task anything for this long has stopped */
 
 /* What Slurm passes to a hook. */
 struct hook {
@@ -39,6 +40,9 @@ struct reply {
 	bool deadline_is_final;
 	bool detach;	  /* the worker goes on after its verdict */
 	bool wants_child; /* it needs a process in this task's cgroups */
+	/* In a task: how many lines all the step's tasks have got, now and when its time last ran out. */
+	_Atomic unsigned *lines;
+	unsigned lines_before;
 };
 
 /* channel.c */

@@ -6,6 +6,8 @@
  */
 #include "plugin.h"
 
+#include <sys/mman.h>
+
 #define RELEASE_TRIES 3
 #define ROOM_FOR_A_TASK 4096 /* bytes in the channel */
 
@@ -14,6 +16,7 @@ static struct {
 	bool asked; /* else the worker only tidies up or names a daemon, and a task can run without it */
 	int channel;
 	int gate[2]; /* see wait_until_placed() */
+	void *lines; /* memory that the tasks share; see wait_for_line() */
 	pid_t worker;
 	uint32_t tasks, exited;
 	int last_exited;
@@ -55,7 +58,8 @@ static void open_sockets(void)
 {
 	int ends[2], no_wait = 0, room = step.tasks * ROOM_FOR_A_TASK;
 
-	if (open_channel(step.gate) || open_channel(ends))
+	step.lines = mmap(NULL, sizeof(unsigned), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	if (step.lines == MAP_FAILED || open_channel(step.gate) || open_channel(ends))
 		return;
 	step.channel = ends[0];
 	/* All the tasks that wait for room in one socket are woken for each line that leaves it. */
@@ -161,7 +165,7 @@ void step_task_placed(struct hook h)
 
 bool step_claim(struct hook h)
 {
-	struct reply reply = {.ms_left = FIRST_WAIT_MS};
+	struct reply reply = {.ms_left = FIRST_WAIT_MS, .lines = step.channel >= 0 ? step.lines : NULL};
 	int task = 0;
 	bool ok;
 

@@ -71,12 +71,26 @@ void reap_worker(pid_t pid, struct reply *reply)
 		kill(pid, SIGKILL);
 }
 
+/* The worker answers the tasks in turn. However slow it is, a task waits for its turn while the others get theirs. */
+static bool wait_for_line(int fd, struct reply *reply)
+{
+	while (!wait_for(fd, POLLIN, &reply->ms_left)) {
+		if (!reply->lines || *reply->lines == reply->lines_before)
+			return false;
+		reply->lines_before = *reply->lines;
+		reply->ms_left = SILENCE_MS;
+	}
+	return true;
+}
+
 /* Applies each line until the worker closes its end, and then closes ours. */
 static void listen_to(struct hook h, int fd, struct reply *reply)
 {
 	char line[MAX_LINE];
 
-	while (!reply->detach && wait_for(fd, POLLIN, &reply->ms_left) && receive_line(fd, line, NULL, 0) > 0) {
+	while (!reply->detach && wait_for_line(fd, reply) && receive_line(fd, line, NULL, 0) > 0) {
+		if (reply->lines)
+			++*reply->lines;
 		apply_reply(h, fd, line, reply);
 		if (reply->wants_child) {
 			reap_worker(start_worker(h, "child", fd), reply);

@@ -3,7 +3,7 @@ package test
 import (
 	"fmt"
 	"slices"
-	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -73,14 +73,28 @@ func TestPromiseSlowLaunchIsNotAFailedOne(t *testing.T) {
 	}
 }
 
-func TestStepWithThousandsOfTasksGetsItsMode(t *testing.T) {
-	r := rig.Alone(t, cluster.Options{Conf: []string{"MaxTasksPerNode=3000", "MessageTimeout=100"}, Lookout: true})
-	tasks := 3000
-	if cluster.Slowness() > 1 {
-		tasks = 512 // a guest has no memory for more
-	}
-	out := r.OK(fmt.Sprint("srun -w n1 --overcommit -n ", tasks, " --gres gpu:1 --gpu_cmode=shared printenv SLURM_STEP_GPU_CMODE"))
-	assert.Equal(t, tasks, strings.Count(out, "shared"))
+// trace attaches strace to a process of n1, and returns what detaches it.
+func trace(r *rig.Rig, pid, options string) (detach func()) {
+	tracer := r.N1.Start("root", "strace -f -o /dev/null -p "+pid+" "+options+" & echo $! >/run/tracer; wait")
+	r.Until("strace has every thread", func() bool { return r.N1.Root(`grep -qx 'TracerPid:.0' /proc/`+pid+"/task/*/status").Code == 1 })
+	return sync.OnceFunc(func() {
+		r.N1.Root("kill -9 $(cat /run/tracer)")
+		tracer.Wait()
+	})
+}
+
+// On a machine of any speed, the last task hears of its mode only after its deadline.
+func TestPromiseNoTaskFailsBecauseTheWorkerIsSlowToTellIt(t *testing.T) {
+	r := rig.Usual(t)
+	r.Plugstack("required /kit/picky.so task_init_privileged:0:hold\nrequired gpu_cmode.so timeout=" + timeout)
+	tasks := 4 + 3*cluster.Slowness()
+	step := r.Login.Start("alice", fmt.Sprint("srun -w n1 --gres gpu:1 --gpu_cmode=shared -n ", tasks, " $Q"))
+	r.Until("the worker has started the driver", func() bool { return r.N1.Calls("nvmlDeviceGetCount") > 0 })
+	detach := trace(r, r.N1.Workers()[0], "-e trace=sendmsg -e inject=sendmsg:delay_enter=400ms")
+	r.Continue("picky")
+	result := step.Wait()
+	detach()
+	assert.Equal(t, lines(slices.Repeat([]string{shared}, tasks)...), result.Out, result)
 }
 
 // Slurm takes such a task for running until its children have ended.

@@ -66,7 +66,7 @@ need_go() {
 slurm_root() {
 	local suite=$1 packages
 	shift
-	packages=$(IFS=, && echo "slurmctld,slurmd,slurm-client,libslurm-dev,munge,iproute2,procps,mount,kmod${*:+,$*}")
+	packages=$(IFS=, && echo "slurmctld,slurmd,slurm-client,libslurm-dev,munge,iproute2,procps,mount,kmod,strace${*:+,$*}")
 	root=$cache/$suite-$(cksum <<<"$packages" | cut -d' ' -f1)
 	build=build/$suite
 	# opt/include offers Slurm's headers without this system's libc headers.

@@ -1,5 +1,5 @@
 // Command soak runs many short jobs with mixed modes, overlapping steps, a slow driver, cancels,
-// signals and suspensions.
+// signals and suspensions, and then one step with thousands of tasks.
 package main
 
 import (
@@ -23,12 +23,33 @@ var probe string
 // Six jobs at a time keep both nodes' GPUs busy, and bound the processes.
 const submitters = 6
 
+// An srun that asks for its step while the job is suspended asks again only after SlurmctldTimeout,
+// and never within a minute. A job may do so itself, after it has queued behind others that did.
+const jobLimit = 4 * time.Minute
+
 func main() {
 	count := flag.Int("jobs", 500, "how many jobs to run")
 	seed := flag.Uint64("seed", 1, "which jobs to run")
+	tasks := flag.Int("tasks", 3000, "how many tasks the last step has")
 	flag.Parse()
-	time.AfterFunc(5*time.Minute+time.Duration(*count)*2*time.Second, func() { exit(errors.New("out of time")) })
-	exit(soak(*count, *seed))
+	time.AfterFunc(15*time.Minute+time.Duration(*count)*2*time.Second, func() { exit(errors.New("out of time")) })
+	exit(errors.Join(soak(*count, *seed), largeStep(*tasks)))
+}
+
+func largeStep(tasks int) error {
+	c, err := cluster.Start(cluster.Options{Conf: []string{fmt.Sprint("MaxTasksPerNode=", tasks), "MessageTimeout=100"}})
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	srun := fmt.Sprint("srun -w n1 --overcommit -n ", tasks, " --gres gpu:1 --gpu_cmode=shared printenv SLURM_STEP_GPU_CMODE")
+	result := c.Login.StartWithin(10*time.Minute, "alice", srun).Wait()
+	got := strings.Count(result.Out, "shared")
+	fmt.Printf("tasks of one step that got their mode: %d of %d\n", got, tasks)
+	if got != tasks || result.Code != 0 || !cluster.Poll(c.Idle) || c.N1.Modes() != "EEEE" {
+		return fmt.Errorf("the large step left modes %s and nodes %s: %s", c.N1.Modes(), c.NodeStates(), result)
+	}
+	return nil
 }
 
 func exit(err error) {
@@ -47,7 +68,7 @@ type run struct {
 }
 
 func soak(count int, seed uint64) error {
-	c, err := cluster.Start(cluster.Options{Plugin: "allow=shared,exclusive,prohibited,mps"})
+	c, err := cluster.Start(cluster.Options{Plugin: "allow=shared,exclusive,prohibited,mps", Conf: []string{"SlurmctldTimeout=60"}})
 	if err != nil {
 		return err
 	}
@@ -76,7 +97,7 @@ func soak(count int, seed uint64) error {
 }
 
 func (r *run) submit(j job) {
-	process := r.Login.Start("alice", j.script)
+	process := r.Login.StartWithin(jobLimit, "alice", j.script)
 	harmed := false
 	if j.harm != "" {
 		time.Sleep(j.harmAfter)

@@ -1,7 +1,7 @@
 /*
  * Another site's plugin. Each of its arguments is HOOK:TASK:ACT. In that hook, for that task or
- * for "all", it does one of "fail", "die", or a number of seconds to sleep. It spares the batch
- * and the extern step, where Slurm would drain the node for a failure.
+ * for "all", it does one of "fail", "die", "hold" until the test lets it go, or a number of seconds to
+ * sleep. It spares the batch and the extern step, where Slurm would drain the node for a failure.
  */
 #include <stdint.h>
 #include <stdio.h>
@@ -32,6 +32,8 @@ static int act(const char *hook, spank_t sp, int ac, char **av)
 			return -1;
 		if (!strcmp(what, "die"))
 			_exit(1);
+		while (!strcmp(what, "hold") && access("/cluster/home/picky.go", F_OK))
+			usleep(20000);
 		for (unsigned left = atoi(what); left > 0;)
 			left = sleep(left);
 	}

@@ -30,7 +30,10 @@ func (s *stepWorker) launch(waiting []socket) {
 			}
 		}
 		s.answer(task, result)
-		waiting[i].close()
+	}
+	// A task starts when its socket closes. If the first started sooner, it would take the CPU from us.
+	for _, task := range waiting {
+		task.close()
 	}
 	if driver, ok := s.driver.(interface{ Stop() }); ok && opensOthers && !isExtern(s.step) {
 		driver.Stop()

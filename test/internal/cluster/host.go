@@ -107,12 +107,15 @@ type Process struct {
 const Q = "nvidia-smi --query-gpu=compute_mode --format=csv,noheader"
 
 // Start runs a bash script on the host as alice, bob or root.
-func (h *Host) Start(user, script string) *Process {
+func (h *Host) Start(user, script string) *Process { return h.StartWithin(3*Patience(), user, script) }
+
+// StartWithin is Start with another time limit.
+func (h *Host) StartWithin(limit time.Duration, user, script string) *Process {
 	args := []string{"--target", strconv.Itoa(h.init.Process.Pid), "--all", "--root", "--wd=" + h.Path("/cluster/home")}
 	if user != "root" {
 		args = append(args, "setpriv", "--reuid", user, "--regid", user, "--clear-groups")
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), 3*Patience())
+	ctx, cancel := context.WithTimeout(context.Background(), limit)
 	cmd := exec.CommandContext(ctx, "nsenter", append(args, "bash", "-c", script)...)
 	cmd.Env = []string{
 		searchPath, "HOME=/cluster/home", "USER=" + user, "Q=" + Q,
