@@ -1,10 +1,13 @@
 package test
 
 import (
+	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/test/internal/cluster"
 	"gpu_cmode/test/internal/rig"
@@ -24,34 +27,65 @@ func container() string {
 	return "JobContainerType=job_container/tmpfs"
 }
 
-// forEach runs a test on a cluster for each of the named set-ups that this Slurm has.
+// setUp is a cluster's options, and what they need of Slurm.
+type setUp struct {
+	cluster.Options
+	since   int // a release, such as 2405
+	needsV2 bool
+}
+
+func setUps() map[string]setUp {
+	return map[string]setUp{
+		"cgroup":            {},
+		"linuxproc":         {Options: linuxproc},
+		"no_contain":        {Options: noContain},
+		"memory":            {Options: cluster.Options{Conf: []string{"SelectTypeParameters=CR_CPU_Memory", "DefMemPerNode=64"}, Memory: true}},
+		"configless":        {Options: cluster.Options{Configless: true}},
+		"job_container":     {Options: cluster.Options{Conf: []string{container()}}},
+		"contain_spank":     {Options: cluster.Options{Conf: []string{container(), "SlurmdParameters=config_overrides,contain_spank"}}, since: 2405},
+		"RunInJob":          {Options: cluster.Options{Conf: []string{"PrologFlags=RunInJob"}}, since: 2405},
+		"wait_for_children": {since: 2505, needsV2: true},
+		"pid_namespace":     {Options: cluster.Options{Namespaces: "CLONE_NEWNS, CLONE_NEWPID"}, since: 2511, needsV2: true},
+		// To fence a GPU there, Slurm needs BPF tokens, which a build on Debian 12 lacks.
+		"user_namespace": {
+			Options: cluster.Options{Namespaces: "CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUSER", Unfenced: true, Devices: []int{0}},
+			since:   2511, needsV2: true,
+		},
+	}
+}
+
+// missing returns why the set-up cannot run here, or "".
+func (s setUp) missing() string {
+	switch err := cluster.Available(); {
+	case err != nil:
+		return err.Error()
+	case cluster.Slurm() < s.since:
+		return fmt.Sprintf("it needs Slurm %d.%02d or later", s.since/100, s.since%100)
+	case s.needsV2 && !cluster.CgroupV2():
+		return "it needs cgroup v2"
+	}
+	return ""
+}
+
+// forEach runs a test on a cluster for each of the named set-ups, and skips those that cannot run here.
 func forEach(t *testing.T, names string, test func(t *testing.T, r *rig.Rig)) {
 	t.Parallel()
-	setUps := map[string]cluster.Options{
-		"cgroup":        {},
-		"linuxproc":     linuxproc,
-		"no_contain":    noContain,
-		"memory":        {Conf: []string{"SelectTypeParameters=CR_CPU_Memory", "DefMemPerNode=64"}, Memory: true},
-		"configless":    {Configless: true},
-		"job_container": {Conf: []string{container()}},
-	}
-	if cluster.Slurm() >= 2405 {
-		setUps["contain_spank"] = cluster.Options{Conf: []string{container(), "SlurmdParameters=config_overrides,contain_spank"}}
-		setUps["RunInJob"] = cluster.Options{Conf: []string{"PrologFlags=RunInJob"}}
-	}
-	if cluster.Slurm() >= 2505 && cluster.CgroupV2() {
-		setUps["wait_for_children"] = cluster.Options{}
-	}
-	if cluster.Slurm() >= 2511 && cluster.CgroupV2() {
-		setUps["pid_namespace"] = cluster.Options{Namespaces: "CLONE_NEWNS, CLONE_NEWPID"}
-		// To fence a GPU there, Slurm needs BPF tokens, which a build on Debian 12 lacks.
-		setUps["user_namespace"] = cluster.Options{Namespaces: "CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUSER", Unfenced: true, Devices: []int{0}}
-	}
+	var reasons []string
 	for name := range strings.FieldsSeq(names) {
-		if options, ok := setUps[name]; ok {
-			options.Lookout = true
-			t.Run(name, func(t *testing.T) { test(t, rig.Own(t, options)) })
-		}
+		s, known := setUps()[name]
+		require.True(t, known, "there is no set-up named %q", name)
+		s.Lookout = true
+		reasons = append(reasons, s.missing())
+		t.Run(name, func(t *testing.T) {
+			if s.missing() != "" {
+				t.Skip(s.missing())
+			}
+			test(t, rig.Own(t, s.Options))
+		})
+	}
+	require.NotEmpty(t, reasons, "name a set-up")
+	if !slices.Contains(reasons, "") {
+		t.Skip(reasons[0]) // or a test that has run nothing would pass
 	}
 }
 

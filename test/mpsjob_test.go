@@ -104,11 +104,9 @@ func TestPromiseTaskThatSavesItsWorkAfterACancelKeepsItsMPSDaemon(t *testing.T) 
 }
 
 func TestPromiseWaitForChildrenDoesNotWaitForTheMPSDaemon(t *testing.T) {
-	forEach(t, "cgroup", func(t *testing.T, r *rig.Rig) {
+	forEach(t, "wait_for_children", func(t *testing.T, r *rig.Rig) {
 		withMPS(r).Prints("srun --gres gpu:1 --gpu_cmode=mps echo --wait-for db", "--wait-for db")
-		if cluster.Slurm() >= 2505 && cluster.CgroupV2() {
-			assertServed(t, r.OK("srun -w n1 --gres gpu:1 --gpu_cmode=mps --wait-for-children bash -c '(sleep 3; cuda-app) &'"), "n1-0", 1)
-		}
+		assertServed(t, r.OK("srun -w n1 --gres gpu:1 --gpu_cmode=mps --wait-for-children bash -c '(sleep 3; cuda-app) &'"), "n1-0", 1)
 	})
 }
 

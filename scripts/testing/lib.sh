@@ -185,14 +185,20 @@ build_tests() { CGO_ENABLED=0 go test -buildvcs=false -c -o "$build/${1##*/}.tes
 
 # run_tests PACKAGE [FLAG...] runs tests that need clusters, and reports them as go test does.
 run_tests() {
-	local status=0 began=$SECONDS
+	local status=0 began=$SECONDS log=$build/${1##*/}.log
 	build_tests "$1"
-	run_isolated "$build/${1##*/}.test" -test.v -test.parallel=6 -test.timeout=20m "${@:2}" | without_progress || status=$?
+	run_isolated "$build/${1##*/}.test" -test.v -test.parallel=6 -test.timeout=20m "${@:2}" | without_progress | tee "$log" || status=$?
+	count_results "$log"
 	printf '%s\tgpu_cmode/%s\t%ss\n' "$([ $status = 0 ] && echo 'ok  ' || echo FAIL)" "${1#./}" $((SECONDS - began))
 	return $status
 }
 
 without_progress() { sed -u '/^=== \(RUN\|PAUSE\|CONT\|NAME\)/d'; }
+
+# count_results LOG counts tests and subtests.
+count_results() {
+	awk '$1 == "---" { n[$2]++ } END { printf "%d passed, %d failed, %d skipped\n", n["PASS:"], n["FAIL:"], n["SKIP:"] }' "$1"
+}
 
 # lint_c INCLUDE_FOLDER [FILE...] compiles the plugin's C, and any other, against one Slurm's
 # headers with no warning. start.c needs a header that only cgo can write.
