@@ -27,7 +27,7 @@ func TestResetGivesEachGPUItsHoldersModeOrTheDefault(t *testing.T) {
 		require.NoError(t, err)
 		assert.Len(t, gpus, 4)
 		assert.Equal(t, want, h.modes(), args)
-		assert.ElementsMatch(t, []string{h.path("gpu0"), h.path("steps/" + script.Folder)}, h.leftovers())
+		assert.ElementsMatch(t, []string{h.path("gpu0"), h.path("steps/" + script.folder)}, h.leftovers())
 		script.die()
 	}
 }

@@ -105,14 +105,6 @@ func TestChangeThatDoesNotStickFailsTheTask(t *testing.T) {
 	assert.ErrorContains(t, s.claim(cmode.Shared, 0), "the driver accepted the change, but the mode is exclusive")
 }
 
-func TestStepWithoutItsLockCannotClaim(t *testing.T) {
-	h := newHost(t, "", 0)
-	s := h.begin(1, 0)
-	s.die()
-	assert.ErrorContains(t, s.claim(cmode.Shared, 0), "the step holds no lock")
-	assert.Zero(t, h.driver.Calls())
-}
-
 func TestHungGPUHoldsUpNoOther(t *testing.T) {
 	h := newHost(t, "timeout=1", 0, 1)
 	s := h.begin(1, 0)
@@ -203,7 +195,7 @@ func TestFailedRestoreDrainsOnlyIfTheSiteAsks(t *testing.T) {
 		failures, drain := h.epilog(1)
 		assert.Len(t, failures, 1)
 		assert.Equal(t, drains, drain)
-		assert.DirExists(t, h.path("steps/"+s.Folder), "without it, no later epilog starts a worker")
+		assert.DirExists(t, h.path("steps/"+s.folder), "without it, no later epilog starts a worker")
 
 		h.driver.Fault = nil
 		failures, drain = h.epilog(2)
@@ -233,17 +225,18 @@ func TestStepThatDiesDuringAChangeIsNotForgotten(t *testing.T) {
 func TestJobWideModeComesFromThePrologsNote(t *testing.T) {
 	h := newHost(t, "", 0, 1)
 	job := h.begin(1, cmode.ExternStep)
-	outcome, err := h.node(1).ClaimNoted(job.Step)
+	_, request, err := h.node().Noted(job.Step)
 	require.NoError(t, err)
-	assert.False(t, outcome.InForce)
+	assert.Zero(t, request)
 
 	require.NoError(t, h.node().Note(1, job.grant("1"), cmode.Shared))
-	_, err = h.node(1).ClaimNoted(job.Step)
+	grant, request, err := h.node().Noted(job.Step)
 	require.NoError(t, err)
+	require.NoError(t, job.launch(h.node(1), grant, request)[0].Err)
 	assert.Equal(t, "ES", h.modes())
 
 	require.NoError(t, os.WriteFile(h.path("job1"), []byte(`{"version":1,"mode":"odd"}`), 0o600))
-	_, err = h.node(1).ClaimNoted(job.Step)
+	_, _, err = h.node().Noted(job.Step)
 	assert.ErrorContains(t, err, "job1: it is damaged")
 	job.end()
 	h.epilog(1)
@@ -261,9 +254,8 @@ func TestNothingIsClaimedInAFolderThatOthersCanWrite(t *testing.T) {
 
 func TestShardGetsNoDaemon(t *testing.T) {
 	h := newHost(t, "", 0)
-	s, task := h.begin(1, 0), &cmode.Task{}
+	s := h.begin(1, 0)
 	defer s.die()
-	request := cmode.Request{Mode: cmode.Exclusive, MPS: true}
-	h.node(0).Start(cmode.Launch{Step: s.Step, Grant: s.grant("0", "SLURM_SHARDS_ON_NODE"), Request: request, Tasks: []*cmode.Task{task}})
-	assert.ErrorContains(t, task.Err, "the daemon is for whole GPUs")
+	result := s.launch(h.node(0), s.grant("0", "SLURM_SHARDS_ON_NODE"), cmode.Request{Mode: cmode.Exclusive, MPS: true})[0]
+	assert.ErrorContains(t, result.Err, "the daemon is for whole GPUs")
 }

@@ -13,13 +13,12 @@ import (
 
 // startMPS runs a step with mps whose daemon has a record, but no process.
 func (s *step) startMPS(fault error) (*cmode.Node, error) {
-	task := &cmode.Task{Serve: func(d mps.Daemon) (mps.Daemon, error) {
+	s.serve = func(d mps.Daemon) (mps.Daemon, error) {
 		d.UID, d.PID = 1004, 1<<30
 		return d, fault
-	}}
+	}
 	worker := s.node(0)
-	worker.Start(cmode.Launch{Step: s.Step, Grant: s.grant("0"), Request: cmode.Request{Mode: cmode.Exclusive, MPS: true}, Tasks: []*cmode.Task{task}})
-	return worker, task.Err
+	return worker, s.launch(worker, s.grant("0"), cmode.Request{Mode: cmode.Exclusive, MPS: true})[0].Err
 }
 
 func (h *host) status() cmode.Status {
@@ -60,7 +59,7 @@ func TestOnlyAnEndedStepLosesItsHoldOnADaemon(t *testing.T) {
 	script.die()
 	next := h.begin(2, 0)
 	require.NoError(t, next.claim(cmode.Shared, 0))
-	assert.NoFileExists(t, h.path("steps/"+script.Folder+"/mps0"))
+	assert.NoFileExists(t, h.path("steps/"+script.folder+"/mps0"))
 	next.end()
 	assert.Empty(t, h.leftovers())
 }

@@ -43,7 +43,7 @@ func TestWhichGPUsAreTheTasks(t *testing.T) {
 			h := newHost(t, "", 5, 0, 7, 2)
 			s := h.begin(1, 0)
 			defer s.die()
-			_, err := h.node(c.usable...).Claim(s.Step, s.grant(c.list), cmode.Shared)
+			_, err := s.ask(h.node(c.usable...), s.grant(c.list), cmode.Shared)
 			if c.fail == "" {
 				assert.NoError(t, err)
 			} else {
@@ -60,7 +60,7 @@ func TestGPUThatSlurmLeftOutIsFoundAmongMIGInstancesToo(t *testing.T) {
 	s := h.begin(1, 0)
 	defer s.die()
 	grant, _ := s.Grant(map[string]string{"SLURM_STEP_GPUS": "0,1", "CUDA_VISIBLE_DEVICES": "MIG-a,MIG-b"})
-	_, err := h.node(0, 2).Claim(s.Step, grant, cmode.Shared)
+	_, err := s.ask(h.node(0, 2), grant, cmode.Shared)
 	assert.ErrorContains(t, err, "gres.conf must list every GPU")
 	assert.Equal(t, "EEE", h.modes())
 }
@@ -71,7 +71,7 @@ func TestUnfencedNodeWithTwoVendorsChangesNothing(t *testing.T) {
 	h.settings = h.settings.OnNode("n1", slurmconf.Node{Listed: true, Gres: "gpu:a100:2,gpu:mi250:2"})
 	s := h.begin(1, 0)
 	defer s.die()
-	outcome, err := h.node().Claim(s.Step, s.grant("0"), cmode.Shared)
+	outcome, err := s.ask(h.node(), s.grant("0"), cmode.Shared)
 	require.NoError(t, err)
 	assert.Contains(t, outcome.Warning, "several vendors")
 	assert.Equal(t, "EE", h.modes())
@@ -104,9 +104,9 @@ func TestGPUThatOthersMayShareNeverChanges(t *testing.T) {
 	for _, marker := range []string{"SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"} {
 		h := newHost(t, "", 0, 1)
 		s := h.begin(1, 0)
-		_, err := h.node(0).Claim(s.Step, s.grant("0", marker), cmode.Shared)
+		_, err := s.ask(h.node(0), s.grant("0", marker), cmode.Shared)
 		assert.ErrorContains(t, err, marker+" is set), so it stays exclusive")
-		outcome, err := h.node(0).Claim(s.Step, s.grant("0", marker), cmode.Exclusive)
+		outcome, err := s.ask(h.node(0), s.grant("0", marker), cmode.Exclusive)
 		assert.NoError(t, err)
 		assert.True(t, outcome.InForce)
 		assert.Empty(t, s.end())
@@ -125,7 +125,7 @@ func TestMIGInstanceGetsAWarningAndNoMode(t *testing.T) {
 		inForce bool
 		modes   string
 	}{{[]int{0}, "0", false, "EEE"}, {nil, "2", false, "EEE"}, {[]int{0, 1}, "0,1", true, "ESE"}} {
-		outcome, err := h.node(c.usable...).Claim(s.Step, s.grant(c.list), cmode.Shared)
+		outcome, err := s.ask(h.node(c.usable...), s.grant(c.list), cmode.Shared)
 		require.NoError(t, err)
 		assert.Contains(t, outcome.Warning, "MIG")
 		assert.Equal(t, c.inForce, outcome.InForce)

@@ -16,6 +16,9 @@ var ParseList = parseList
 // SetAccess stands in for the device fence.
 func (n *Node) SetAccess(access func(path string, mode uint32) error) { n.access = access }
 
+// Probe answers for a task that has this process's fence.
+func (n *Node) Probe(paths []string) []error { return n.probe(paths) }
+
 // BeforeWrite has guard run before each change of a file. An error from it prevents the change.
 func (n *Node) BeforeWrite(guard func(path string) error) {
 	n.write = func(path string, content rundir.Content) error {

@@ -9,11 +9,14 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/mps"
 	"gpu_cmode/nvml/mock"
 )
 
@@ -107,27 +110,71 @@ func (h *host) failOn(method string, fault func() error) {
 	}
 }
 
+// step plays slurmstepd, and a step's tasks.
 type step struct {
 	cmode.Step
 	*host
-	lock *os.File
+	locks  []*os.File
+	folder string  // the last that a worker has made for it
+	fences [][]int // the devices that each task may use; without them, one task has the worker's
+	serve  func(mps.Daemon) (mps.Daemon, error)
 }
 
 func (h *host) begin(job, id uint32) *step {
-	s := cmode.Step{Job: job, ID: id, User: "alice"}
-	var err error
-	s.Folder, err = h.node().Begin(s)
-	require.NoError(h.t, err)
-	return h.adopt(s)
+	require.NoError(h.t, os.MkdirAll(h.path(""), 0o700))
+	return &step{Step: cmode.Step{Job: job, ID: id, User: "alice"}, host: h}
 }
 
-// adopt makes a step live.
+// adopt makes a step live whose folder has its name already.
 func (h *host) adopt(s cmode.Step) *step {
 	require.NoError(h.t, os.MkdirAll(h.path("steps/"+s.Folder), 0o700))
 	lock, err := os.Open(h.path("steps/" + s.Folder))
 	require.NoError(h.t, err)
 	require.NoError(h.t, unix.Flock(int(lock.Fd()), unix.LOCK_EX))
-	return &step{s, h, lock}
+	return &step{Step: s, host: h, locks: []*os.File{lock}, folder: s.Folder}
+}
+
+// tasks implements cmode.Tasks.
+type tasks struct {
+	*step
+	worker *cmode.Node
+}
+
+func (t tasks) Probe(paths []string) (answers []fence.Answer) {
+	if t.fences == nil {
+		return []fence.Answer{t.worker.Probe(paths)}
+	}
+	for _, usable := range t.fences {
+		answers = append(answers, t.node(usable...).Probe(paths))
+	}
+	return answers
+}
+
+func (tasks) SetDeadline(time.Duration) {}
+
+func (t tasks) PassLock(lock *os.File) error {
+	fd, err := unix.FcntlInt(lock.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.locks, t.folder = append(t.locks, os.NewFile(uintptr(fd), "lock")), filepath.Base(lock.Name())[1:]
+	return err
+}
+
+func (t tasks) StartDaemon(_ int, daemon mps.Daemon, _ time.Duration) (mps.Started, error) {
+	daemon, err := t.serve(daemon)
+	return mps.Started{Daemon: daemon}, err
+}
+
+// launch takes the path of a job's step, and returns each task's result.
+func (s *step) launch(worker *cmode.Node, grant cmode.Grant, request cmode.Request) []cmode.Result {
+	results, _ := worker.StartTasks(s.Step, grant, request, tasks{s, worker})
+	return results
+}
+
+// ask is launch for one task.
+func (s *step) ask(worker *cmode.Node, grant cmode.Grant, mode cmode.Mode) (cmode.Outcome, error) {
+	result := s.launch(worker, grant, cmode.Request{Mode: mode})[0]
+	return result.Outcome, result.Err
 }
 
 // grant is what Slurm gives the step, with this list and these variables set to 1.
@@ -144,14 +191,22 @@ func (s *step) grant(list string, markers ...string) cmode.Grant {
 // claim is a task that is fenced to the given devices.
 func (s *step) claim(mode cmode.Mode, devices ...int) error {
 	list := strings.Join([]string{"0", "1", "2", "3"}[:len(devices)], ",")
-	_, err := s.node(devices...).Claim(s.Step, s.grant(list), mode)
+	_, err := s.ask(s.node(devices...), s.grant(list), mode)
 	return err
 }
 
-func (s *step) die() { require.NoError(s.t, s.lock.Close()) }
+func (s *step) die() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, lock := range s.locks {
+		require.NoError(s.t, lock.Close())
+	}
+	s.locks = nil
+}
 
+// end is a release by a worker that has only the records. As in slurmstepd, the lock outlasts it.
 func (s *step) end() []error {
-	s.die()
+	defer s.die()
 	return s.node().Release(s.Step)
 }
 

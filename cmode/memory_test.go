@@ -16,7 +16,7 @@ import (
 // start claims GPU 0, and returns the worker that remembers it.
 func (s *step) start(mode cmode.Mode) *cmode.Node {
 	worker := s.node(0)
-	_, err := worker.Claim(s.Step, s.grant("0"), mode)
+	_, err := s.ask(worker, s.grant("0"), mode)
 	require.NoError(s.t, err)
 	return worker
 }
@@ -29,7 +29,7 @@ func TestRestoreFromMemoryThatFailsIsTriedAgain(t *testing.T) {
 	h.failOn("SetMode", lost)
 	require.Len(t, worker.Release(s.Step), 1)
 	s.die()
-	assert.DirExists(t, h.path("steps/"+s.Folder), "without it, no later hook starts a worker")
+	assert.DirExists(t, h.path("steps/"+s.folder), "without it, no later hook starts a worker")
 
 	h.driver.Fault = nil
 	h.epilog(2)
@@ -43,7 +43,7 @@ func TestClaimThatWasNeverWrittenIsNotRestored(t *testing.T) {
 	s, worker := h.begin(1, 0), h.node(0)
 	defer s.die()
 	h.guard = func(string) error { return unix.ENOSPC }
-	_, err := worker.Claim(s.Step, s.grant("0"), cmode.Shared)
+	_, err := s.ask(worker, s.grant("0"), cmode.Shared)
 	require.ErrorIs(t, err, unix.ENOSPC)
 	assert.Empty(t, worker.Release(s.Step))
 	assert.Equal(t, "P", h.modes())
@@ -88,7 +88,7 @@ func TestDaemonsRecordThatCannotBeReadIsKeptAndReported(t *testing.T) {
 		h := newHost(t, "", 0)
 		s := h.begin(1, 0)
 		s.start(cmode.Shared)
-		record := h.path("steps/" + s.Folder + "/mps0")
+		record := h.path("steps/" + s.folder + "/mps0")
 		require.NoError(t, os.WriteFile(record, []byte(text), 0o600))
 		assert.ErrorContains(t, errors.Join(s.end()...), cause)
 		failures, _ := h.epilog(1)
@@ -108,7 +108,7 @@ func TestRepairAndClaimShareOneTimeout(t *testing.T) {
 	// The driver would answer after the launch's time, but well within a second timeout.
 	wakes := time.Now().Add(1700 * time.Millisecond)
 	h.failOn("Mode", func() error { time.Sleep(time.Until(wakes)); return nil })
-	_, err := h.node(0).Claim(shard.Step, shard.grant("0", "SLURM_SHARDS_ON_NODE"), cmode.Shared)
+	_, err := shard.ask(h.node(0), shard.grant("0", "SLURM_SHARDS_ON_NODE"), cmode.Shared)
 	assert.ErrorContains(t, err, "the driver did not answer within 1s")
 	time.Sleep(time.Until(wakes) + 200*time.Millisecond) // the repair still uses the test's folder
 }
@@ -118,7 +118,7 @@ func TestClaimThatTheDriverHeldUpIsNotWrittenAfterTheRelease(t *testing.T) {
 	s, worker := h.begin(1, 0), h.node(0)
 	defer s.die()
 	h.failOn("Mode", func() error { return errors.Join(worker.Release(s.Step)...) })
-	_, err := worker.Claim(s.Step, s.grant("0"), cmode.Shared)
+	_, err := s.ask(worker, s.grant("0"), cmode.Shared)
 	assert.ErrorContains(t, err, "the step has ended")
 	assert.Equal(t, "E", h.modes())
 }

@@ -9,7 +9,6 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
 	"gpu_cmode/cmode"
@@ -129,15 +128,9 @@ func (m *machine) beginStep(t *rapid.T, j *job) *running {
 
 // start is a step's start on some of the job's GPUs. Without a mode, it asks for nothing.
 func (r *running) start(j *job, gpus []int, mode cmode.Mode) error {
-	task := &cmode.Task{Access: func(paths []string) (answers []error, _ error) {
-		for _, path := range paths {
-			answers = append(answers, map[bool]error{false: unix.EPERM}[slices.Contains(gpus, numberIn(path, "nvidia"))])
-		}
-		return answers, nil
-	}}
-	list := []string{"0", "0,1"}[len(j.gpus)-1]
-	r.worker.Start(cmode.Launch{Step: r.Step, Grant: r.grant(list), Request: cmode.Request{Mode: mode}, Tasks: []*cmode.Task{task}})
-	return task.Err
+	r.fences = [][]int{gpus}
+	_, err := r.ask(r.worker, r.grant([]string{"0", "0,1"}[len(j.gpus)-1]), mode)
+	return err
 }
 
 func (m *machine) claim(t *rapid.T, j *job) act {

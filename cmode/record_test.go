@@ -15,7 +15,7 @@ import (
 func TestFormat1StillOpens(t *testing.T) {
 	h := newHost(t, "", 0, 1, 2)
 	h.driver.Poke(2, cmode.Shared)
-	job := h.begin(4212, cmode.ExternStep)
+	job := h.adopt(cmode.Step{Job: 4212, ID: cmode.ExternStep, User: "alice", Folder: "4212.extern.1"})
 	defer job.die()
 	require.NoError(t, os.CopyFS(h.path(""), os.DirFS("testdata/format1")))
 	script := h.adopt(cmode.Step{Job: 4211, ID: cmode.BatchStep, User: "alice", Folder: "4211.batch.18f3a1c2d4e5b607"})

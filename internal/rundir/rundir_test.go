@@ -86,6 +86,23 @@ func TestStepIsLiveWhileAnyCopyOfItsLockIsOpen(t *testing.T) {
 	assert.Empty(t, dir.Steps(), "anyone could have made them")
 }
 
+func TestStepThatMayBeLiveCountsAsLive(t *testing.T) {
+	dir := created(t)
+	require.NoError(t, os.WriteFile(dir.Step("7.0.1"), nil, 0o600))
+	require.NoError(t, os.Symlink("7.1.1", dir.Step("7.1.1")))
+	for _, name := range []string{"7.0.1", "7.1.1"} {
+		assert.True(t, dir.IsLive(name), "%s cannot be opened, but it is there", name)
+	}
+}
+
+func TestJobHasOnlyItsOwnSteps(t *testing.T) {
+	dir := created(t)
+	for _, name := range []string{"1.0.a", "1.batch.a", "12.0.a", "21.1.a", "2.1.a"} {
+		require.NoError(t, os.Mkdir(dir.Step(name), 0o700))
+	}
+	assert.ElementsMatch(t, []string{"1.0.a", "1.batch.a"}, dir.StepsOf(1))
+}
+
 func TestLockHasOneHolder(t *testing.T) {
 	path := created(t).File("gpu0")
 	unlock, err := Lock(path)

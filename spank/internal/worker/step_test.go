@@ -1,0 +1,41 @@
+package worker
+
+import (
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"gpu_cmode/cmode"
+	"gpu_cmode/internal/rundir"
+	"gpu_cmode/nvml/mock"
+)
+
+// From 25.05 Slurm waits for the worker before the extern step's only other hook, and then drains the node.
+func TestExternStepsWorkerEndsAfterItsClaim(t *testing.T) {
+	root, driver := newRoot(t), mock.New(0)
+	require.NoError(t, rundir.Under(root).Create())
+	require.NoError(t, os.WriteFile(root+"/run/gpu_cmode/job7", []byte(`{"version":1,"mode":"shared","gpus":"0"}`), 0o600))
+	slurmstepd, channel := socketPair(t)
+	defer slurmstepd.close()
+	task, tasksEnd := socketPair(t)
+	require.NoError(t, slurmstepd.send("placed"))
+	require.NoError(t, slurmstepd.send("task 0", int(tasksEnd)))
+	require.NoError(t, task.send("0"))
+
+	ended := make(chan struct{})
+	go func() {
+		words := strings.Fields("step hook=2 job=7 step=4294967292 env=SLURM_CONF=/dev/null")
+		Serve(words, os.NewFile(uintptr(channel), "hooks"), root, func(cmode.Settings) cmode.Driver { return driver })
+		close(ended)
+	}()
+	select {
+	case <-ended:
+		assert.Equal(t, cmode.Shared, driver.Peek(0), "the claim outlasts the worker")
+	case <-time.After(30 * time.Second):
+		assert.Fail(t, "the worker has stayed")
+	}
+}
