@@ -10,18 +10,22 @@ import (
 
 	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/mps"
+	"gpu_cmode/internal/rundir"
 	"gpu_cmode/internal/timed"
 )
+
+// This file is for the command gpu-cmode. None of it runs for a job.
 
 // Status is one GPU as an administrator sees it.
 type Status struct {
 	GPU
 	Path     string // empty if the driver could not even name the GPU
-	Mode     Mode   // empty under MIG, or with Err
+	Mode     Mode   // empty under MIG, or if the driver does not say
 	Expected Mode   // empty if any mode is right
 	Holders  []Holder
-	Err      error
-	Daemon   *mps.Daemon // the one that serves it, if any
+	// Err is a fault for which the GPU's next job would be refused, or would fail.
+	Err    error
+	Daemon *mps.Daemon // the one that serves it, if any
 	// DaemonDied says that Daemon has died under the steps that hold it.
 	DaemonDied bool
 	// Warning is about MPS daemons that keep failing to start on it.
@@ -34,10 +38,10 @@ type Holder struct {
 	Mode Mode
 }
 
-// CheckState returns an error if anyone but root could have written the claims, or if an MPS
-// daemon's record cannot be read. Status reports a GPU's.
+// CheckState returns an error if anyone but root could have written the claims, if there is no
+// room for another, or if an MPS daemon's record cannot be read. Status reports a GPU's.
 func (n *Node) CheckState() error {
-	first := n.dir.Check()
+	first := cmp.Or(n.dir.Check(), n.dir.CheckRoom())
 	for _, folder := range n.dir.Steps() {
 		_, err := mps.List(n.dir.Step(folder))
 		first = cmp.Or(first, err)
@@ -51,31 +55,47 @@ func (n *Node) Status() ([]Status, error) {
 	if err := n.dir.Check(); err != nil {
 		return nil, err
 	}
-	daemons, _ := n.daemonsIn(n.dir.Steps()) // recordedStatus reports that, for the GPUs concerned
-	return n.eachGPU(func(gpu GPU) Status {
-		s := n.recordedStatus(gpu)
-		if daemon := daemons.on(gpu.Device); daemon.service != nil {
-			s.Daemon, s.DaemonDied = &daemon.Daemon, daemon.died
-		}
-		s.Warning = n.mpsWarning(gpu.Device)
-		return s
-	}, func(gpu GPU) (Mode, error) { return n.driver.Mode(gpu.UUID) })
+	return n.eachGPU(n.status)
 }
 
-// recordedStatus returns what the files say of a GPU.
-func (n *Node) recordedStatus(gpu GPU) (s Status) {
-	r, err := n.load(gpu.Device)
+// status meets what a launch would: the GPU's lock, its record, the driver and its daemons.
+func (n *Node) status(card GPU) Status {
+	unlock, err := rundir.LockIfUsed(n.recordPath(card.Device))
 	if err != nil {
 		return Status{Err: err}
 	}
-	if r == nil && gpu.MIG {
-		return Status{}
+	s := n.recordedStatus(card)
+	if !card.MIG {
+		s.Mode, err = n.driver.Mode(card.UUID)
 	}
-	if r == nil {
-		return Status{Expected: n.settings.Default}
+	unlock()
+
+	daemons, _ := n.daemonsIn(n.dir.Steps()) // recordedStatus reports that, for the GPUs concerned
+	if daemon := daemons.on(card.Device); daemon.service != nil {
+		s.Daemon, s.DaemonDied = &daemon.Daemon, daemon.died
+	}
+	s.Err, s.Warning = cmp.Or(err, s.Err), n.mpsWarning(card.Device)
+	return s
+}
+
+// recordedStatus returns what the files say of a GPU.
+func (n *Node) recordedStatus(card GPU) (s Status) {
+	r, err := n.load(card.Device)
+	if err != nil {
+		return Status{Err: err}
 	}
 	live, _ := n.split(r)
-	s.Expected = r.wanted(live)
+	void := r == nil
+	if !void {
+		void, s.Err = r.isVoid(card, live)
+	}
+	switch {
+	case card.MIG:
+	case void:
+		s.Expected = n.settings.Default
+	default:
+		s.Expected = r.wanted(live)
+	}
 	slices.SortStableFunc(live, func(a, b claim) int { return b.rank() - a.rank() })
 	for _, c := range live {
 		s.Holders = append(s.Holders, Holder{c.Step, c.Mode})
@@ -94,15 +114,12 @@ func (n *Node) Reset() ([]Status, error) {
 	}
 	defer n.sweep()
 	failures := n.mendDaemons(n.endedSteps())
-	gpus, err := n.eachGPU(func(GPU) Status { return Status{} }, func(gpu GPU) (Mode, error) {
-		return "", n.restore(selected{device: gpu.Device, resetUUID: gpu.UUID})
-	})
+	gpus, err := n.eachGPU(func(card GPU) Status { return Status{Err: n.reset(card)} })
 	return gpus, cmp.Or(err, errors.Join(failures...))
 }
 
-// eachGPU lists the GPUs, and for each calls fromFiles and then, unless MIG is on, fromDriver,
-// which may hang. The GPUs do not wait for one another.
-func (n *Node) eachGPU(fromFiles func(GPU) Status, fromDriver func(GPU) (Mode, error)) ([]Status, error) {
+// eachGPU lists the GPUs, and calls work for each, which may hang. They do not wait for one another.
+func (n *Node) eachGPU(work func(GPU) Status) ([]Status, error) {
 	ctx, stop := n.limits.full.start()
 	defer stop()
 	gpus, err := n.list(ctx)
@@ -111,28 +128,47 @@ func (n *Node) eachGPU(fromFiles func(GPU) Status, fromDriver func(GPU) (Mode, e
 	}
 	ctx, stop = n.limits.full.start()
 	defer stop()
-	all := make([]Status, len(gpus))
-	calls := make([]*timed.Call[Mode], len(gpus))
-	for i, listed := range gpus {
-		if listed.Err != nil {
-			all[i] = Status{GPU: GPU{Device: -1}, Err: fmt.Errorf("GPU at index %d: %w", i, listed.Err)}
-			continue
-		}
-		gpu := GPU{Device: listed.Device, UUID: listed.UUID, MIG: listed.MIG}
-		all[i] = fromFiles(gpu)
-		all[i].GPU, all[i].Path = gpu, fence.Path(gpu.Device)
-		if !gpu.MIG {
-			calls[i] = timed.Start(func() (Mode, error) { return fromDriver(gpu) })
+	var all []Status
+	calls := map[GPU]*timed.Call[Status]{}
+	for i, gpu := range gpus {
+		if gpu.Err != nil {
+			all = append(all, Status{GPU: GPU{Device: -1}, Err: fmt.Errorf("GPU at index %d: %w", i, gpu.Err)})
+		} else {
+			calls[cardOf(gpu)] = timed.Start(func() (Status, error) { return work(cardOf(gpu)), nil })
 		}
 	}
-	for i, call := range calls {
-		if call == nil {
-			continue
+	if all == nil {
+		all = n.recordsWithoutGPU(gpus)
+	}
+	for card, call := range calls {
+		s, late := call.Wait(ctx)
+		if late != nil {
+			s = n.recordedStatus(card)
 		}
-		if all[i].Mode, err = call.Wait(ctx); err != nil {
-			all[i].Err = fmt.Errorf("%s: %w", all[i].Path, err)
+		s.GPU, s.Path = card, fence.Path(card.Device)
+		if err := cmp.Or(late, s.Err); err != nil {
+			s.Err = fmt.Errorf("%s: %w", s.Path, err)
 		}
+		all = append(all, s)
 	}
 	slices.SortStableFunc(all, func(a, b Status) int { return a.Device - b.Device })
 	return all, nil
+}
+
+// recordsWithoutGPU returns a fault for each record that no epilog can clear away.
+func (n *Node) recordsWithoutGPU(gpus fence.GPUs) (faults []Status) {
+	devices, _ := n.recorded()
+	for _, device := range devices {
+		if _, found := gpus.Find(device); !found {
+			faults = append(faults, Status{GPU: GPU{Device: -1}, Err: fmt.Errorf("%s has a record, but %w: repair the GPU or, if it is gone for good, remove %s",
+				fence.Path(device), fence.ErrNoSuchGPU, n.recordPath(device))})
+		}
+	}
+	return faults
+}
+
+// Vendors says whose GPUs the kernel sees, with or without NVIDIA's driver.
+func (n *Node) Vendors() (nvidia, other bool) {
+	files, _ := fence.ListFiles(n.root)
+	return fence.HasNVIDIA(n.root, files), len(files.Others) > 0
 }

@@ -67,13 +67,19 @@ func (n *Node) claimGPUs(o order, g group, daemons jobsDaemons, workingOn func(s
 	return got, nil
 }
 
-// loadOrBegin returns a locked GPU's record, or a new one.
+// loadOrBegin returns a locked GPU's record, or a new one if it has none that is about this card.
 func (n *Node) loadOrBegin(gpu fence.GPU, unfenced bool) (*record, error) {
 	r, err := n.load(gpu.Device)
 	if err != nil {
 		return nil, err
 	}
-	if r == nil {
+	isNew := r == nil
+	if !isNew {
+		if isNew, err = n.dropIfVoid(r, cardOf(gpu)); err != nil {
+			return nil, err
+		}
+	}
+	if isNew {
 		found, err := n.driver.Mode(gpu.UUID)
 		if err != nil {
 			return nil, err

@@ -3,10 +3,7 @@ package cmode
 import (
 	"context"
 	"errors"
-	"slices"
-	"time"
 
-	"gpu_cmode/internal/crash"
 	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/timed"
 )
@@ -32,10 +29,12 @@ type GPU struct {
 	MIG    bool
 }
 
+func cardOf(gpu fence.GPU) GPU { return GPU{Device: gpu.Device, UUID: gpu.UUID, MIG: gpu.MIG} }
+
 func (n *Node) describe(index int) (GPU, error) {
 	gpu, err := n.driver.Describe(index)
 	if err == nil {
-		n.described.Store(gpu.UUID, true)
+		n.indices.Store(gpu.Device, index)
 	}
 	return gpu, err
 }
@@ -56,65 +55,4 @@ func (n *Node) list(ctx context.Context) (fence.GPUs, error) {
 		gpus[i] = fence.GPU{Index: i, Device: gpu.Device, UUID: gpu.UUID, MIG: gpu.MIG, Err: err, Hidden: errors.Is(err, ErrFenced)}
 	}
 	return gpus, nil
-}
-
-// guessPatience is how long one GPU may take to wake, before we look among the others.
-const guessPatience = 4 * time.Second
-
-// likelyIndex guesses, without the driver, a GPU's index in a process that has this fence.
-func likelyIndex(own fence.Fence, device int, r *record) int {
-	if r.Index != nil && !own.Exists() {
-		return *r.Index
-	}
-	return slices.Index(own.Usable, device)
-}
-
-// locate has the driver describe a recorded GPU, so that it knows its UUID. It wakes other
-// GPUs only if the guess is wrong or slow, and waits for none of them.
-func (n *Node) locate(device int, r *record) error {
-	if _, ok := n.described.Load(r.UUID); ok {
-		return nil
-	}
-	count, err := n.driver.Count()
-	if err != nil {
-		return err
-	}
-	answers, asked := make(chan error, count), map[int]bool{}
-	ask := func(index int) {
-		if index < count && !asked[index] {
-			asked[index] = true
-			crash.Go(func() { answers <- n.isAt(index, r.UUID) })
-		}
-	}
-	files, _ := fence.ListFiles(n.root) // without them, the guess is 0
-	ask(max(likelyIndex(n.ownFence(files), device, r), 0))
-
-	err = fence.ErrNoSuchGPU
-	patience := time.After(guessPatience)
-	for heard := 0; heard < count; {
-		select {
-		case answer := <-answers:
-			heard++
-			if answer == nil {
-				return nil
-			}
-			if !errors.Is(answer, fence.ErrNoSuchGPU) {
-				err = answer
-			}
-		case <-patience:
-		}
-		for index := range count {
-			ask(index)
-		}
-	}
-	return err
-}
-
-// isAt returns nil if the driver has that GPU at that index.
-func (n *Node) isAt(index int, uuid string) error {
-	gpu, err := n.describe(index)
-	if errors.Is(err, ErrFenced) || (err == nil && gpu.UUID != uuid) {
-		return fence.ErrNoSuchGPU
-	}
-	return err
 }

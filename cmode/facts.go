@@ -64,9 +64,3 @@ func (n *Node) Devices() ([]string, error) {
 	files, err := fence.ListFiles(n.root)
 	return fence.Paths(files.Devices), err
 }
-
-// Vendors says whose GPUs the kernel sees, with or without NVIDIA's driver.
-func (n *Node) Vendors() (nvidia, other bool) {
-	files, _ := fence.ListFiles(n.root)
-	return fence.HasNVIDIA(n.root, files), len(files.Others) > 0
-}

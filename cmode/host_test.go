@@ -100,6 +100,17 @@ func (h *host) leftovers() []string {
 	})
 }
 
+// reload is a new driver, in whose GPUs, all shared, change has replaced or swapped some.
+func (h *host) reload(change func(gpus []cmode.GPU)) {
+	old := h.driver
+	h.driver = mock.New()
+	h.driver.GPUs, h.driver.Fault = slices.Clone(old.GPUs), old.Fault
+	change(h.driver.GPUs)
+	for _, gpu := range h.driver.GPUs {
+		h.driver.Poke(gpu.Device, cmode.Shared)
+	}
+}
+
 // failOn makes one method of the driver fail for /dev/nvidia0.
 func (h *host) failOn(method string, fault func() error) {
 	h.driver.Fault = func(m string, d int) error {

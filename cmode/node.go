@@ -26,8 +26,8 @@ type Node struct {
 	write  func(path string, content rundir.Content) error
 	remove func(path string) error
 
-	described sync.Map // the UUIDs that the driver has named
-	memory    memory
+	indices sync.Map // by device number, the index at which the driver last named it
+	memory  memory
 }
 
 // NewNode returns the host whose /dev and /run are under root. Each change of a mode is

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"flag"
+	"fmt"
 	"os"
 	"slices"
 	"testing"
@@ -59,6 +60,7 @@ type machine struct {
 	jobs    []*job
 	lastJob uint32
 	restore [gpuCount]cmode.Mode
+	seen    map[cmode.GPU]bool // each card, at each device where it has been
 	// Why a GPU may be wrong: a mishap or a death has not been mended, or something else changed it.
 	unmended, meddled [gpuCount]bool
 	fates             []string
@@ -260,6 +262,57 @@ func (m *machine) meddle(t *rapid.T) {
 	m.meddled[gpu] = true
 }
 
+// repair is what an administrator does to a node whose jobs have ended: a reload of the driver,
+// after which two cards have swapped their devices, one is new, or one has MIG for a while.
+func (m *machine) repair(t *rapid.T) {
+	kind := rapid.SampledFrom([]string{"swap", "replace", "MIG"}).Draw(t, "repair")
+	at := rapid.Permutation([]int{0, 1, 2, 3}).Draw(t, "devices")
+	for _, card := range m.driver.GPUs {
+		m.seen[card] = true
+	}
+	old := m.driver.GPUs
+	if kind == "swap" && (m.seen[cmode.GPU{Device: at[0], UUID: old[at[1]].UUID}] || m.seen[cmode.GPU{Device: at[1], UUID: old[at[0]].UUID}]) {
+		t.Skip("a card that comes back may find its own record")
+	}
+	m.endAll()
+	m.reload(func(gpus []cmode.GPU) {
+		switch kind {
+		case "swap":
+			gpus[at[0]].UUID, gpus[at[1]].UUID = gpus[at[1]].UUID, gpus[at[0]].UUID
+		case "replace":
+			gpus[at[0]].UUID += "+"
+		case "MIG":
+			gpus[at[0]].MIG = true
+		}
+	})
+	for gpu, card := range m.driver.GPUs {
+		_, err := os.Stat(m.path(fmt.Sprint("gpu", gpu)))
+		recorded := err == nil && !card.MIG
+		if m.settings.Default == "" && (!recorded || card != old[gpu]) {
+			m.restore[gpu] = cmode.Shared
+		}
+		m.unmended[gpu], m.meddled[gpu] = recorded, !recorded
+	}
+	if kind == "MIG" {
+		m.healthyEpilog(t)
+		require.Empty(t, m.leftovers())
+		mended := m.driver
+		m.reload(func(gpus []cmode.GPU) { gpus[at[0]].MIG = false })
+		for gpu := range gpuCount {
+			m.driver.Poke(gpu, mended.Peek(gpu))
+		}
+	}
+}
+
+func (m *machine) endAll() {
+	for _, j := range m.jobs {
+		for _, r := range j.live {
+			r.die()
+		}
+		j.live = nil
+	}
+}
+
 func (m *machine) check(t *rapid.T) {
 	for _, j := range m.jobs {
 		m.mustBeRight(t, j, slices.DeleteFunc(slices.Clone(j.gpus), func(gpu int) bool { return m.unmended[gpu] || m.meddled[gpu] }), "")
@@ -282,7 +335,7 @@ func (m *machine) reset(t *rapid.T) {
 func TestEachGPUHasItsInnermostLiveClaimsModeOrIsMendedByTheNextEpilog(outer *testing.T) {
 	rapid.Check(outer, func(t *rapid.T) {
 		site := rapid.SampledFrom([]string{"previous", "shared", "exclusive", "prohibited"}).Draw(t, "default")
-		m := &machine{host: hostIn(t, outer.TempDir(), "default="+site, 0, 1, 2, 3)}
+		m := &machine{host: hostIn(t, outer.TempDir(), "default="+site, 0, 1, 2, 3), seen: map[cmode.GPU]bool{}}
 		m.driver.Fault, m.guard = m.driverFault, m.writeFault
 		for _, gpus := range slots {
 			m.jobs = append(m.jobs, &job{gpus: gpus})
@@ -293,14 +346,9 @@ func TestEachGPUHasItsInnermostLiveClaimsModeOrIsMendedByTheNextEpilog(outer *te
 		}
 		t.Repeat(map[string]func(*rapid.T){
 			"round": m.round, "another round": m.round, "a third round": m.round,
-			"meddle": m.meddle, "epilog": m.healthyEpilog, "reset": m.reset, "": m.check,
+			"meddle": m.meddle, "epilog": m.healthyEpilog, "reset": m.reset, "repair": m.repair, "": m.check,
 		})
-		for _, j := range m.jobs {
-			for _, r := range j.live {
-				r.die()
-			}
-			j.live = nil
-		}
+		m.endAll()
 		m.healthyEpilog(t)
 		require.Empty(t, m.leftovers())
 	})

@@ -14,13 +14,11 @@ import (
 	"gpu_cmode/internal/timed"
 )
 
-// selected is a GPU that Release, Mend, the repair before a step or Reset wants put back.
+// selected is a GPU that Release, Mend or the repair before a step wants put back.
 type selected struct {
 	device int
 	want   Mode // when it was selected; only for messages
 	ifFree bool // leave it to the process that has its lock
-	// resetUUID, from Reset, gives it the site's default even if no claim has ended.
-	resetUUID string
 }
 
 func (n *Node) selectGPU(device int, r *record) selected {
@@ -28,47 +26,78 @@ func (n *Node) selectGPU(device int, r *record) selected {
 	return selected{device: device, want: r.wanted(live)}
 }
 
-// restore is the one way back, and the function behind promise 3.
+// restore puts back a GPU that has a dead claim. It is the function behind promise 3.
 func (n *Node) restore(gpu selected) error {
-	var r *record
-	unlock, err := n.lock(gpu)
+	r, unlock, err := n.lockRecord(gpu.device, gpu.ifFree)
 	if errors.Is(err, rundir.ErrBusy) {
 		return nil
 	}
-	if err == nil {
-		defer unlock()
-		r, err = n.load(gpu.device)
-	}
-
+	defer unlock()
 	if known, ok := n.memory.endingGPUs()[gpu.device]; ok && !r.mentions(known.ours.Folder) {
 		r = known.merge(r)
 		r.noFile = err != nil
 		n.recordAgain(gpu.device, r, known.ours)
-	} else if gpu.resetUUID != "" && errors.Is(err, unix.ENOSPC) {
-		r = nil // with no room for its lock, nobody has claimed the GPU
 	} else if err != nil {
 		return err
 	}
-
-	if gpu.resetUUID != "" {
-		r = cmp.Or(r, &record{UUID: gpu.resetUUID})
-		if r.Restore = cmp.Or(n.settings.Default, r.Restore); r.Restore == "" {
-			return nil
-		}
-	} else if _, dead := n.split(r); len(dead) == 0 {
+	if _, dead := n.split(r); len(dead) == 0 {
 		return nil // another process has been here first
 	}
-	return n.settle(gpu.device, r, "reset")
+	return n.putBack(gpu.device, r)
 }
 
-func (n *Node) lock(gpu selected) (unlock func(), err error) {
-	if err := n.dir.Create(); err != nil {
-		return nil, err
+// reset gives a card the mode of its live claims or else the site's default, even if no claim has ended.
+func (n *Node) reset(card GPU) error {
+	r, unlock, err := n.lockRecord(card.Device, false)
+	defer unlock()
+	if err != nil && !errors.Is(err, unix.ENOSPC) { // with no room for its lock, nobody has claimed the GPU
+		return err
 	}
-	if gpu.ifFree {
-		return rundir.TryLock(n.recordPath(gpu.device))
+	if r == nil && (card.MIG || n.settings.Default == "") {
+		return nil
 	}
-	return rundir.Lock(n.recordPath(gpu.device))
+	r = cmp.Or(r, &record{UUID: card.UUID})
+	r.Restore = cmp.Or(n.settings.Default, r.Restore)
+	return n.putBack(card.Device, r)
+}
+
+// putBack settles a locked GPU. If its record is void, the card that is there now gets the node's default.
+func (n *Node) putBack(device int, r *record) error {
+	var card GPU
+	var void bool
+	err := n.attempt(device, r, func() (err error) {
+		if card, err = n.cardAt(device, n.guessIndex(device, r)); err == nil {
+			void, err = n.dropIfVoid(r, card)
+		}
+		return err
+	})
+	switch {
+	case err != nil:
+		return err
+	case void && (card.MIG || n.settings.Default == ""):
+		r.Claims = nil
+		return n.store(device, r)
+	case void:
+		// The dead claims stay until the change has worked, so that an epilog would try again.
+		r.UUID, r.Restore, r.Index = card.UUID, n.settings.Default, nil
+	}
+	return n.settle(device, r, "reset")
+}
+
+// lockRecord locks a GPU, and returns its record if it has one. Call unlock even after an error.
+func (n *Node) lockRecord(device int, ifFree bool) (r *record, unlock func(), err error) {
+	lock := rundir.Lock
+	if ifFree {
+		lock = rundir.TryLock
+	}
+	if err = n.dir.Create(); err == nil {
+		unlock, err = lock(n.recordPath(device))
+	}
+	if err != nil {
+		return nil, func() {}, err
+	}
+	r, err = n.load(device)
+	return r, unlock, err
 }
 
 // recordAgain leaves what a later worker needs if this restore fails: the record, and an unlocked folder.

@@ -8,6 +8,7 @@ import (
 
 // settle brings a locked GPU to the mode that its record calls for, and drops the dead claims.
 // Every change of a mode goes through it. The log credits that to a dead claim, or else to why.
+// The caller has seen the record's card at this device.
 //
 // It needs nothing but the driver. Where /run is full, the old record stays, and its dead
 // claims make a later worker look at the GPU again.
@@ -28,24 +29,29 @@ func (n *Node) settle(device int, r *record, why string) error {
 		if len(dead) > 0 {
 			why = "end of " + dead[len(dead)-1].String()
 		}
-		if r.Confirmed != "" || r.Failure != "" {
-			r.Confirmed, r.Failure = "", ""
-			_ = n.store(device, r)
-		}
-		if err := n.change(device, r, want, why); err != nil {
-			r.Failure = err.Error()
-			_ = n.store(device, r)
+		if err := n.attempt(device, r, func() error { return n.change(device, r, want, why) }); err != nil {
 			return err
 		}
 		confirmed = want
 	}
 }
 
+// attempt runs calls of the driver for a locked GPU. If they fail or hang, the record shows it.
+func (n *Node) attempt(device int, r *record, calls func() error) error {
+	if r.Confirmed != "" || r.Failure != "" {
+		r.Confirmed, r.Failure = "", ""
+		_ = n.store(device, r)
+	}
+	err := calls()
+	if err != nil {
+		r.Failure = err.Error()
+		_ = n.store(device, r)
+	}
+	return err
+}
+
 // change puts a GPU into a mode, unless it is in it, and reads it back.
 func (n *Node) change(device int, r *record, want Mode, why string) error {
-	if err := n.locate(device, r); err != nil {
-		return err
-	}
 	old, err := n.driver.Mode(r.UUID)
 	if err != nil || old == want {
 		return err

@@ -47,6 +47,17 @@ func status(o options) []error {
 	if err != nil && len(faults) > 0 {
 		return faults
 	}
+	// For such a fault a job on any GPU may be refused.
+	ofNode := h.CheckState()
+	if !h.keptOut && err == nil {
+		ofNode = cmp.Or(ofNode, h.compareGPUs(gpus))
+	}
+	if ofNode != nil {
+		faults = append(faults, ofNode)
+	}
+	for i := range gpus {
+		gpus[i].Err = cmp.Or(gpus[i].Err, ofNode)
+	}
 	show := printTable
 	if o.json {
 		show = printJSON
