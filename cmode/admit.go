@@ -57,8 +57,8 @@ func admit(ours claim, gpus []standing, overlaps bool) (gpu int, err error) {
 func (c claim) beside(daemon service, servesAll bool) error {
 	const died = "the job's MPS daemon has died, and is not restarted under running tasks: "
 	switch {
-	case c.Weak, c.ID == externStep, !c.MPS && c.depth() < numberedDepth:
-		return nil // such a claim does not decide the mode while the daemon's steps run
+	case c.Weak, c.ID == externStep:
+		return nil // such a claim promises no task a mode
 	case daemon.died && daemon.bySteps && daemon.byScript && c.MPS:
 		return errors.New(died + "wait until the job's other steps have ended, and then ask for shared")
 	case daemon.died && daemon.bySteps:
@@ -77,13 +77,15 @@ func (c claim) beside(daemon service, servesAll bool) error {
 
 // conflict returns why c cannot stand beside a live claim on the same GPU, or nil.
 func (c claim) conflict(other claim, hasDaemon bool) error {
-	nested := other.Job == c.Job && other.depth() != c.depth()
-	awaitsDaemon := other.MPS && !hasDaemon && other.depth() < c.depth()
+	// A step overrides the steps around it, except a script whose daemon has yet to start.
+	overrides := other.Job == c.Job && other.depth() < c.depth() && (hasDaemon || !other.MPS)
+	// The job-wide mode has no task, so it can wait until the steps inside it have ended.
+	waits := other.Job == c.Job && c.ID == externStep && other.ID != externStep
 	switch {
 	case c.Folder == other.Folder, c.Weak, other.Weak:
 	case other.MPS && other.Job != c.Job:
 		return fmt.Errorf("the MPS daemon of %s serves it: wait for that job", other)
-	case (!nested || awaitsDaemon) && other.request() != c.request():
+	case !overrides && !waits && other.request() != c.request():
 		return fmt.Errorf("%s holds it in mode %s: wait for that step, or ask for the same mode", other, other.request())
 	}
 	return nil

@@ -10,7 +10,8 @@ import (
 )
 
 // claimGPUs locks a group's GPUs, has the claim admitted, writes it, and settles them. It returns
-// the mode that they have. It calls workingOn with the subject of each error that may follow.
+// their mode, or none if they differ, as they can under a partition's default. It calls workingOn
+// with the subject of each error that may follow.
 func (n *Node) claimGPUs(o order, g group, daemons jobsDaemons, workingOn func(subject string)) (Mode, error) {
 	// Every process takes its locks in this order, so none can wait for another in a circle.
 	devices := g.gpus.Whole().Devices()
@@ -44,7 +45,7 @@ func (n *Node) claimGPUs(o order, g group, daemons jobsDaemons, workingOn func(s
 		return "", err
 	}
 
-	got := ours.Mode
+	var modes []Mode
 	for i, device := range devices {
 		workingOn(fence.Path(device))
 		// Our own claim keeps the record in sight, so the dead ones can go.
@@ -60,11 +61,12 @@ func (n *Node) claimGPUs(o order, g group, daemons jobsDaemons, workingOn func(s
 		if err := n.settle(device, r, ours.String()); err != nil {
 			return "", err
 		}
-		if ours.Weak && r.Confirmed != ours.Mode {
-			got = r.Confirmed
-		}
+		modes = append(modes, r.Confirmed)
 	}
-	return got, nil
+	if len(slices.Compact(modes)) > 1 {
+		return "", nil
+	}
+	return modes[0], nil
 }
 
 // loadOrBegin returns a locked GPU's record, or a new one if it has none that is about this card.

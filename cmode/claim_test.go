@@ -105,6 +105,20 @@ func TestChangeThatDoesNotStickFailsTheTask(t *testing.T) {
 	assert.ErrorContains(t, s.claim(cmode.Shared, 0), "the driver accepted the change, but the mode is exclusive")
 }
 
+func TestPartitionsDefaultTellsATaskOnlyAModeThatAllItsGPUsHave(t *testing.T) {
+	h := newHost(t, "", 0, 1, 2)
+	strong, weak := h.begin(1, 0), h.begin(1, 1)
+	defer strong.die()
+	defer weak.die()
+	require.NoError(t, strong.claim(cmode.Prohibited, 0))
+	weak.fences = [][]int{{0}, {1}, {0, 2}}
+	var told []any
+	for _, result := range weak.launch(h.node(), weak.grant("0,1,2"), cmode.Request{Mode: cmode.Shared, Weak: true}) {
+		told = append(told, result.Got.Mode, result.InForce)
+	}
+	assert.Equal(t, []any{cmode.Prohibited, true, cmode.Shared, true, cmode.Mode(""), false}, told)
+}
+
 func TestHungGPUHoldsUpNoOther(t *testing.T) {
 	h := newHost(t, "timeout=1", 0, 1)
 	s := h.begin(1, 0)

@@ -189,7 +189,7 @@ func (n *Node) startGroup(ctx context.Context, o order, g group, tasks Tasks) Re
 		return refusal(o.request, subject.Load().(string), err)
 	}
 
-	result.Got, result.InForce = Request{Mode: mode, MPS: o.request.MPS}, len(devices) > 0
+	result.Got, result.InForce = Request{Mode: mode, MPS: o.request.MPS}, len(devices) > 0 && mode != ""
 	if mig := fence.Paths(g.gpus.WithMIG().Devices()); len(mig) > 0 && !o.request.Weak {
 		result.Warning = fmt.Sprintf("mode %s is not set on %s: a MIG instance has no compute mode", o.request, strings.Join(mig, ", "))
 	}

@@ -139,7 +139,8 @@ func (m *machine) claim(t *rapid.T, j *job) act {
 	r := m.beginStep(t, j)
 	gpus := rapid.SliceOfNDistinct(rapid.SampledFrom(j.gpus), 1, len(j.gpus), rapid.ID).Draw(t, "GPUs")
 	overrules := slices.ContainsFunc(j.live, func(other *running) bool {
-		return other.depth == r.depth && other.mode != r.mode &&
+		// Only the extern step, which has no task, may wait behind a step inside it.
+		return (other.depth == r.depth || other.depth > r.depth && r.depth > 0) && other.mode != r.mode &&
 			slices.ContainsFunc(gpus, func(gpu int) bool { return slices.Contains(other.gpus, gpu) })
 	})
 	return func() func() {
@@ -153,6 +154,7 @@ func (m *machine) claim(t *rapid.T, j *job) act {
 			}
 			if err == nil {
 				r.gpus = gpus
+				require.True(t, r.depth == 0 || m.driver.Peek(gpus[0]) == r.mode, "a task has the mode that it asked for")
 				m.mustBeRight(t, j, gpus, "as the task starts")
 			}
 		}
