@@ -177,6 +177,18 @@ func TestPromiseNoFolderThatAUserCanWriteReachesADaemon(t *testing.T) {
 	assert.Equal(t, "LD_LIBRARY_PATH=/opt", r.Admin(r.N1, "grep -z ^LD_ /proc/"+r.N1.Daemons()[0]+"/environ | xargs -0"))
 	job.Finish()
 
+	for file, change := range map[string]string{
+		"/opt/libcuda.so.1":     "install -o bob /dev/null /opt/libcuda.so.1",
+		"/opt/tls/libcuda.so.1": "install -Do bob /dev/null /opt/tls/libcuda.so.1",
+		"/tmp/bobs":             "install -o bob /dev/null /tmp/bobs; ln -s /tmp/bobs /opt/libcuda.so.1",
+	} {
+		r.Admin(r.N1, change)
+		cause := "nvidia_path: " + file + " must be owned by root, but is owned by uid 5002"
+		assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to mps: " + cause}, r.Refused(srun+"true"))
+		assert.Equal(t, cluster.Result{Err: "gpu_cmode: " + cause, Code: 1}, r.N1.Root("gpu-cmode check"))
+		r.Admin(r.N1, "rm -rf /opt/tls /opt/libcuda.so.1")
+	}
+
 	r.Admin(r.N1, "mkdir -m 777 /open")
 	assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to mps: " + cause}, r.Refused(srun+"true"))
 	assert.Equal(t, cluster.Result{Err: "gpu_cmode: " + cause, Code: 1}, r.N1.Root("gpu-cmode check"))

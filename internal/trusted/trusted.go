@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -22,21 +23,21 @@ func Find(folders []string, name string) (string, error) {
 	for _, folder := range folders {
 		path := filepath.Join(folder, name)
 		if target, err := filepath.EvalSymlinks(path); err == nil {
-			return target, cmp.Or(checkFile(path), checkFile(target))
+			return target, cmp.Or(checkPath(folder, false, 0), checkPath(path, false, 0), checkPath(target, false, 0))
 		}
 	}
 	return "", nil
 }
 
-// Folders returns a list that is safe in a program's PATH. It is an error if another user could
-// add a file to any of the folders. One that is missing is left out, since anyone might make it later.
+// Folders returns a list that is safe in a program's PATH and LD_LIBRARY_PATH. It is an error if another user
+// could add or change a file in any of the folders. One that is missing is left out, since anyone might make it later.
 func Folders(folders []string) (safe []string, err error) {
 	for _, folder := range folders {
 		target, err := filepath.EvalSymlinks(folder)
 		if err != nil {
 			continue
 		}
-		if err := cmp.Or(checkFolder(filepath.Clean(folder)), checkFolder(target)); err != nil {
+		if err := cmp.Or(checkPath(folder, false, 0), checkPath(target, false, 0), checkEntries(target, 0)); err != nil {
 			return nil, err
 		}
 		safe = append(safe, target)
@@ -44,29 +45,61 @@ func Folders(folders []string) (safe []string, err error) {
 	return safe, nil
 }
 
-func checkFile(path string) error {
-	return cmp.Or(check(path, false), checkFolder(filepath.Dir(path)))
-}
+// loaderFolders are where glibc looks first, below each folder of LD_LIBRARY_PATH.
+var loaderFolders = []string{"glibc-hwcaps", "tls", "x86_64", "haswell", "xeon_phi", "avx512_1", "aarch64", "atomics"}
 
-// checkFolder looks at a folder and at each folder above it.
-func checkFolder(path string) error {
-	err := check(path, false)
-	for err == nil && path != filepath.Dir(path) {
-		path = filepath.Dir(path)
-		err = check(path, true)
+const (
+	loaderDepth = 4 // as in tls/haswell/avx512_1/x86_64
+	maxLinks    = 40
+)
+
+// checkEntries looks at the files in a folder, and at those of its folders that the loader searches.
+func checkEntries(folder string, depth int) error {
+	entries, _ := os.ReadDir(folder) // what we may not list, a program may not either
+	for _, entry := range entries {
+		path := filepath.Join(folder, entry.Name())
+		var err error
+		switch info, _ := os.Stat(path); {
+		case info == nil || !info.IsDir():
+			err = checkEntry(path, false, 0)
+		case depth < loaderDepth && (depth > 0 || slices.Contains(loaderFolders, entry.Name())):
+			err = cmp.Or(checkEntry(path, false, 0), checkEntries(path, depth+1))
+		}
+		if err != nil {
+			return err
+		}
 	}
-	return err
+	return nil
 }
 
-func check(path string, above bool) error {
+// checkPath looks at a file or folder, and at each folder and link on the way to it.
+func checkPath(path string, above bool, links int) error {
+	path = filepath.Clean(path)
+	if parent := filepath.Dir(path); parent != path {
+		if err := checkPath(parent, true, links); err != nil {
+			return err
+		}
+	}
+	return checkEntry(path, above, links)
+}
+
+// checkEntry is checkPath where the way to the entry is known to be safe.
+func checkEntry(path string, above bool, links int) error {
 	var info unix.Stat_t
-	if err := unix.Stat(path, &info); err != nil {
-		return fmt.Errorf("%s: %w", path, err)
+	if unix.Lstat(path, &info) != nil {
+		return checkEntry(filepath.Dir(path), false, links) // a link leads here, so nobody else may be able to make it
 	}
 	if err := judge(facts{owner: info.Uid, mode: info.Mode, above: above, self: uint32(os.Geteuid())}); err != nil {
 		return fmt.Errorf("nvidia_path: %s %w", path, err)
 	}
-	return nil
+	target, err := os.Readlink(path)
+	if err != nil || links == maxLinks {
+		return nil //nolint:nilerr // it is no link, or the kernel would not follow it
+	}
+	if parent, _ := filepath.EvalSymlinks(filepath.Dir(path)); !filepath.IsAbs(target) {
+		target = filepath.Join(parent, target)
+	}
+	return checkPath(target, above, links+1)
 }
 
 // facts are what the verdict on one file or folder rests on.
@@ -82,7 +115,7 @@ func judge(f facts) error {
 	switch {
 	case f.owner != 0 && f.owner != f.self:
 		return fmt.Errorf("must be owned by root, but is owned by uid %d", f.owner)
-	case f.mode&0o022 != 0 && !sticky:
+	case f.mode&0o022 != 0 && !sticky && f.mode&unix.S_IFMT != unix.S_IFLNK:
 		return fmt.Errorf("must be writable by root alone, but has mode %04o", f.mode&0o7777)
 	}
 	return nil

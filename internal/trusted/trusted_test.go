@@ -2,6 +2,7 @@ package trusted
 
 import (
 	"os"
+	"os/exec"
 	"path/filepath"
 	"testing"
 
@@ -50,12 +51,37 @@ func tree(t *testing.T) string {
 
 func TestEveryFolderOfASearchPathIsChecked(t *testing.T) {
 	root := tree(t)
+	require.NoError(t, os.Remove(root+"/good/link"))
 	safe, err := Folders([]string{root + "/open/missing", root + "/to-good/"})
 	require.NoError(t, err)
 	assert.Equal(t, []string{root + "/good"}, safe)
 	for _, bad := range []string{"/open", "/open/below", "/to-below", "/good/../open"} {
 		_, err := Folders([]string{root + "/good", root + bad})
 		assert.ErrorContains(t, err, root+"/open must be writable by root alone", bad)
+	}
+}
+
+func TestEveryFileThatTheLoaderMayFindIsChecked(t *testing.T) {
+	for change, fault := range map[string]string{
+		"chmod 666 lib":                                          "/good/lib",
+		"ln -s ../open/lib other":                                "/open",
+		"ln -s ../open/missing other":                            "/open",
+		"ln -s ../sticky/missing/lib other":                      "/sticky",
+		"ln -s ../good/lib ../open/hop; ln -s ../open/hop other": "/open",
+		"mkdir -m 777 tls":                                       "/good/tls",
+		"ln -s ../open/below x86_64":                             "/open",
+		"install -Dm 666 lib glibc-hwcaps/x86-64-v3/lib":         "/good/glibc-hwcaps/x86-64-v3/lib",
+		"mkdir -m 777 scratch":                                   "",
+		"ln -s lib other; ln -s missing gone; ln -s loop loop":   "",
+		"ln -s . tls":                                            "",
+	} {
+		root := tree(t)
+		require.NoError(t, exec.Command("sh", "-ec", "umask 022; cd "+root+"; mkdir -m 1777 sticky; cd good; rm link; "+change).Run())
+		if _, err := Folders([]string{root + "/good"}); fault == "" {
+			assert.NoError(t, err, change)
+		} else {
+			assert.ErrorContains(t, err, root+fault+" must be writable by root alone", change)
+		}
 	}
 }
 
