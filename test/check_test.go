@@ -41,6 +41,9 @@ func TestCheckNamesEachFaultAndItsCure(t *testing.T) {
 		{"echo PluginDir=/nowhere >>slurm.conf", "gpu_cmode.so is not in Slurm's PluginDir (/nowhere)", 1},
 		{`printf 'required gpu_cmode.so\r\n' >plugstack.conf`, "save the file with Unix line ends", 1},
 		{"echo required gpu_cmode.so >>plugstack.conf", "listed twice", 1},
+		{"mkfifo fifo; echo include /site/fifo >>plugstack.conf", "/site/fifo is a FIFO", 1},
+		{"install -m 600 /dev/null secret; echo include /site/secret >>plugstack.conf", "users cannot read /site/secret", 1},
+		{"install -m 700 /kit/gpu_cmode.so .; echo required /site/gpu_cmode.so >plugstack.conf", "users cannot read /site/gpu_cmode.so", 1},
 		{`printf '#!/bin/sh\necho slurm 21.08.8' >slurmd; chmod +x slurmd`, "but this is Slurm 21.08: build it again", 1},
 		{"echo required gpu_cmode.so timeout=soon >plugstack.conf", `bad argument "timeout=soon": use 1 to 3600 seconds`, 1},
 		{"touch gpu_cmode.lua; echo \"required lua.so $PWD/*.lua\" >>plugstack.conf", "remove /site/gpu_cmode.lua", 1},
@@ -106,6 +109,22 @@ func TestEnableTakesAFileWithWindowsLineEndsAsAnyOther(t *testing.T) {
 		assert.Equal(t, 1, inCopy(r.Login, save, "enable default=exclusive").Code, end)
 	}
 	assert.Contains(t, inCopy(r.Login, `printf 'required gpu_cmode.so\r\n' >plugstack.conf`, "enable").Err, "save the file with Unix line ends")
+}
+
+func TestEnableDoesNotConfirmALineThatCheckFails(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	for text, cause := range map[string]string{
+		"required gpu_cmode.so default=shared\u00a0timeout=9": `bad argument "default=shared\u00a0timeout=9"`,
+		"required gpu_cmode.so default = shared":              `bad argument "default"`,
+		"required /no/gpu_cmode.so":                           "install it, or correct the path",
+		"required gpu_cmode.so\nrequired gpu_cmode.so":        "listed twice",
+	} {
+		for _, command := range []string{"check", "enable", "enable default=shared timeout=9"} {
+			result := inCopy(r.Login, "echo '"+text+"' >plugstack.conf", command)
+			assert.Equal(t, cluster.Result{Err: result.Err, Code: 1}, result, "%s: %s", command, text)
+			assert.Contains(t, result.Err, cause)
+		}
+	}
 }
 
 func TestEndlessFileIsRefusedWithinBoundedMemoryAndTime(t *testing.T) {

@@ -62,11 +62,7 @@ func findFaults(o options) []error {
 		return []error{siteFault{err}}
 	}
 	c := &checker{site: site}
-	settings, err := c.settings()
-	if err != nil {
-		c.siteFault("%w", err)
-	}
-	c.checkStack(settings)
+	settings := c.checkStack()
 	if o.nodeOnly {
 		if c.faults != nil {
 			warn("the node is not checked, since plugstack.conf says how it should be")
@@ -107,7 +103,17 @@ func checkThroughSrun(noFiles error) []error {
 	return []error{siteFault{fmt.Errorf("%w; and srun --gpu_cmode says %.300q", noFiles, strings.TrimSpace(output))}}
 }
 
-func (c *checker) checkStack(settings cmode.Settings) {
+// checkStack judges a plugstack.conf that lists the plugin, and returns this host's settings.
+func (c *checker) checkStack() cmode.Settings {
+	settings, err := c.settings()
+	if err != nil {
+		c.siteFault("%w", err)
+	}
+	for _, file := range c.stack.Files {
+		if file != c.path || !c.isCopy {
+			c.checkUsersCanRead(file)
+		}
+	}
 	for _, ignored := range c.stack.Ignored {
 		warn("%s", ignored)
 	}
@@ -119,6 +125,14 @@ func (c *checker) checkStack(settings cmode.Settings) {
 		warn("%s: drain=yes has no effect under optional: use required", c.ours[0].Where)
 	}
 	c.checkNoLua()
+	return settings
+}
+
+// checkUsersCanRead is for a file that every user's srun opens. A site may go by the file's group.
+func (c *checker) checkUsersCanRead(path string) {
+	if info, err := os.Stat(path); err == nil && info.Mode().Perm()&0o044 == 0 {
+		c.siteFault("users cannot read %s, so their srun and sbatch fail: chmod 644 it", path)
+	}
 }
 
 func (s *site) warnOfNames(args []string) {

@@ -55,17 +55,20 @@ func enable(o options) []error {
 	return nil
 }
 
-// confirmListed is enable for a file that has the plugin's line already.
+// confirmListed is enable for a file that has the plugin's line already. That line must pass check.
 func (s *site) confirmListed(args []string) []error {
-	listed := s.ours[0]
-	if err := endsInCR(listed); err != nil {
-		return []error{err}
+	c, listed := &checker{site: s}, s.ours[0]
+	c.checkStack()
+	if unsure := c.checkPluginFile(listed); unsure != nil {
+		warn("%v", unsure)
+	}
+	if c.faults != nil {
+		return c.faults
 	}
 	// The plugin passes over the CR of a Windows line end.
 	if len(args) > 0 && !slices.Equal(args, strings.Fields(strings.Join(listed.Args, " "))) {
 		return []error{fmt.Errorf("%s lists the plugin with other arguments: edit that line", listed.Where)}
 	}
-	s.warnOfNames(listed.Args)
 	fmt.Println(listed.Where, "lists the plugin already")
 	return nil
 }

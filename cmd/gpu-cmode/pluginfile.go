@@ -15,8 +15,8 @@ import (
 // checkPluginFile finds the plugin as Slurm would, and compares their releases. It returns
 // an error if it cannot tell.
 func (c *checker) checkPluginFile(plugin slurmconf.Plugin) (unsure error) {
-	if err := endsInCR(plugin); err != nil {
-		c.siteFault("%w", err)
+	if strings.HasSuffix(plugin.Path, "\r") {
+		c.siteFault("%s: Slurm takes the CR at the line's end for part of the plugin's name: save the file with Unix line ends", plugin.Where)
 		return nil
 	}
 	program, running := installedSlurm()
@@ -27,6 +27,7 @@ func (c *checker) checkPluginFile(plugin slurmconf.Plugin) (unsure error) {
 			path = filepath.Join(dir, path)
 		}
 	}
+	c.checkUsersCanRead(path)
 	switch built, err := builtFor(path); {
 	case !filepath.IsAbs(path) && dirs == nil:
 		return fmt.Errorf("%s: cannot tell where Slurm looks for %s: put Slurm's programs on PATH", plugin.Where, path)
@@ -40,13 +41,6 @@ func (c *checker) checkPluginFile(plugin slurmconf.Plugin) (unsure error) {
 		c.fault("%s was built for Slurm %s, but this is Slurm %s: build it again", path, built, running)
 	}
 	return nil
-}
-
-func endsInCR(plugin slurmconf.Plugin) error {
-	if !strings.HasSuffix(plugin.Path, "\r") {
-		return nil
-	}
-	return fmt.Errorf("%s: Slurm takes the CR at the line's end for part of the plugin's name: save the file with Unix line ends", plugin.Where)
 }
 
 // pluginDirs returns PluginDir. Its default is built into Slurm, so that is looked for

@@ -20,13 +20,14 @@ type site struct {
 	name    string // of the node, if this host is one
 	node    slurmconf.Node
 	path    string // of plugstack.conf
+	isCopy  bool   // --plugstack has named that file, so it may be a draft that Slurm does not read
 	stack   slurmconf.Stack
 	ours    []slurmconf.Plugin
 }
 
 // readSite returns a site even with an error.
 func readSite(plugstack string) (s *site, err error) {
-	s = &site{path: plugstack, name: os.Getenv("SLURMD_NODENAME")}
+	s = &site{path: plugstack, isCopy: plugstack != "", name: os.Getenv("SLURMD_NODENAME")}
 	host, _ := os.Hostname()
 	if s.conf, s.confErr = slurmconf.Load(os.Getenv("SLURM_CONF")); s.conf != nil {
 		s.name, s.path = cmp.Or(s.name, s.conf.NodeOf(host)), cmp.Or(s.path, s.conf.Plugstack())

@@ -3,6 +3,7 @@ package slurmconf
 import (
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -58,9 +59,17 @@ func (b *budget) read(path string, depth int) (string, error) {
 		return "", err
 	}
 	defer func() { _ = file.Close() }()
-	data, err := io.ReadAll(io.LimitReader(file, int64(b.maxBytes-b.bytes)+1))
+	info, err := file.Stat()
+	isFIFO := err == nil && info.Mode()&fs.ModeNamedPipe != 0
+	var data []byte
+	if !isFIFO || depth == 0 { // that may be a command line's, as in --plugstack <(...)
+		data, err = io.ReadAll(io.LimitReader(file, int64(b.maxBytes-b.bytes)+1))
+	}
 	if b.bytes += len(data); b.bytes > b.maxBytes {
 		return "", overLimit(path, b.maxBytes>>20, "MiB for a file and its includes")
+	}
+	if isFIFO && len(data) == 0 {
+		return "", LimitError(path + " is a FIFO, on which Slurm would wait for ever: use a plain file")
 	}
 	return string(data), err
 }

@@ -22,6 +22,7 @@ type Plugin struct {
 // Stack is plugstack.conf with its includes in place.
 type Stack struct {
 	Plugins []Plugin
+	Files   []string // the file itself, and all that it includes
 	// Ignored describes the lines that have no effect in Slurm, though they seem to.
 	Ignored []string
 }
@@ -39,6 +40,7 @@ func (s *Stack) read(b *budget, path string, depth int) error {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
+	s.Files = append(s.Files, path)
 	for i, text := range strings.Split(data, "\n") {
 		where := fmt.Sprintf("%s:%d", path, i+1)
 		if len(text) > MaxLine {

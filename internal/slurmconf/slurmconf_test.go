@@ -90,10 +90,25 @@ func TestSiteOf50000NodesIsWithinTheLimits(t *testing.T) {
 	assert.Equal(t, 8, load(t, text.String()).Node("n49999").Count("gpu"))
 }
 
-func TestFIFOThatNobodyWritesIsAnEmptyFile(t *testing.T) {
-	dir := etc(t, "stack", "include fifo")
+func TestFIFOIsRefusedByNameAndNotWaitedFor(t *testing.T) {
+	dir := etc(t, "stack", "include fifo", "wild", "include f*", "slurm.conf", "", "masked", "include /dev/null")
 	require.NoError(t, unix.Mkfifo(dir+"/fifo", 0o600))
-	_, err := ReadPlugstack(dir + "/stack")
+	require.NoError(t, os.Symlink("fifo", dir+"/cgroup.conf"))
+	for _, writer := range []bool{false, true} {
+		if writer { // which writes nothing
+			file, err := os.OpenFile(dir+"/fifo", os.O_RDWR, 0)
+			require.NoError(t, err)
+			t.Cleanup(func() { _ = file.Close() })
+		} else {
+			_, err := Load(dir + "/slurm.conf")
+			assert.ErrorContains(t, err, "cgroup.conf is a FIFO")
+		}
+		for _, name := range []string{"/stack", "/wild"} {
+			_, err := ReadPlugstack(dir + name)
+			assert.ErrorContains(t, err, dir+"/fifo is a FIFO", name)
+		}
+	}
+	_, err := ReadPlugstack(dir + "/masked")
 	assert.NoError(t, err)
 }
 
