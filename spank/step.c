@@ -121,7 +121,7 @@ static bool claim(struct hook h, int task, struct reply *reply)
 	return reply->verdict == VERDICT_OK || !step.asked;
 }
 
-/* In the extern step, slurmstepd itself plays the one task, and the worker ends after its answer. */
+/* The extern step has no task that could ask, so slurmstepd asks. The worker ends after its answer. */
 static void claim_for_job(struct hook h)
 {
 	struct reply reply = {.ms_left = FIRST_WAIT_MS};

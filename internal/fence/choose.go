@@ -75,14 +75,14 @@ func Choose(f Facts) Choice {
 		return f.refuse(TheGPUs, f.withoutNVIDIA(union))
 	}
 	fenced := f.Worker.Exists() || union.Exists()
-	choice := f.judge(union, fenced)
+	choice := f.chooseByFenceOrList(union, fenced)
 	if !fenced && slices.ContainsFunc(choice.Tasks, func(t Task) bool { return t.Err != nil }) {
 		choice.OpensOthers = true
 	}
 	return choice
 }
 
-func (f Facts) judge(union Fence, fenced bool) Choice {
+func (f Facts) chooseByFenceOrList(union Fence, fenced bool) Choice {
 	subject := "" // each task's first GPU
 	if !fenced && len(union.Usable) > len(f.Granted) {
 		subject = "GPU " + commas(f.Granted)
@@ -90,35 +90,57 @@ func (f Facts) judge(union Fence, fenced bool) Choice {
 	if f.DriverErr != nil {
 		return f.refuse(subject, f.DriverErr)
 	}
-
-	// Slurm fences only the GPUs that it knows, so any other is open to every task.
-	anyMIG := len(f.GPUs.WithMIG()) > 0
-	counted := f.SlurmKnows > 0 && !anyMIG // under MIG, Gres= counts instances
-	present := f.GPUs.count(f.Worker.Usable) + len(f.Worker.Denied)
-	if counted && present > f.SlurmKnows {
-		return f.refuse(TheGPUs, fmt.Errorf("the node has %d GPUs, but Slurm knows %d: "+
-			"gres.conf must list every GPU of the node, and Gres= must count them", present, f.SlurmKnows))
+	if err := f.checkCount(); err != nil {
+		return f.refuse(TheGPUs, err)
 	}
-	// Without that count, such a GPU shows only as one too many. The tasks may use just part of the step's.
+
+	// Without that count, a GPU that gres.conf leaves out shows when the step can open 3 GPUs, but
+	// Slurm gave it 2. The tasks may use only some of the step's, so the worker's fence tells more.
 	open := union.Usable
-	if !counted && f.WorkerInStep {
+	if !f.countIsKnown() && f.WorkerInStep {
 		open = f.Worker.Usable
 	}
-	fits := f.positionsFor(open) <= len(f.Granted)
-	grantIsPart := f.SlurmKnows > len(f.Granted)
+	opensOnlyItsOwn := f.positionsFor(open) <= len(f.Granted)
 
+	if err := f.checkListNamesGPUs(opensOnlyItsOwn); !fenced && err != nil {
+		return f.refuse(subject, err)
+	}
 	switch {
-	case !fenced && anyMIG && (!f.Constrained || !fits && grantIsPart):
-		return f.refuse(subject, errUnfencedMIG)
-	case !fenced && !f.Constrained && f.Worker.OtherVendor && f.SlurmKnows > len(f.Worker.Usable):
-		return f.refuse(subject, errUnfencedMixed)
-	case fits:
+	case opensOnlyItsOwn:
 		return Choice{Tasks: f.each(f.byFence), Unfenced: !fenced && !f.Constrained}
-	case !fenced && (counted || !f.Constrained):
+	case !fenced && (f.countIsKnown() || !f.Constrained):
 		return f.byIndex(subject)
 	}
 	return f.refuse(TheGPUs, fmt.Errorf("the step can use %s, but Slurm gave it %d of them: "+
 		"gres.conf must list every GPU of the node", strings.Join(Paths(open), ", "), len(f.Granted)))
+}
+
+// countIsKnown reports whether Gres= counts the node's cards. Under MIG it counts instances.
+func (f Facts) countIsKnown() bool { return f.SlurmKnows > 0 && len(f.GPUs.WithMIG()) == 0 }
+
+// checkCount refuses a node with a GPU that Slurm does not know. No fence keeps a task from that one.
+func (f Facts) checkCount() error {
+	present := f.GPUs.count(f.Worker.Usable) + len(f.Worker.Denied)
+	if f.countIsKnown() && present > f.SlurmKnows {
+		return fmt.Errorf("the node has %d GPUs, but Slurm knows %d: "+
+			"gres.conf must list every GPU of the node, and Gres= must count them", present, f.SlurmKnows)
+	}
+	return nil
+}
+
+// checkListNamesGPUs is for a step with no fence. It returns an error if the positions in Slurm's
+// list are not the driver's indices, because Slurm also counts MIG instances or other vendors' GPUs.
+func (f Facts) checkListNamesGPUs(opensOnlyItsOwn bool) error {
+	anyMIG := len(f.GPUs.WithMIG()) > 0
+	// Where Slurm is told to fence, only a step with the whole node should have no fence.
+	fenceHasFailed := !opensOnlyItsOwn && f.SlurmKnows > len(f.Granted)
+	switch {
+	case anyMIG && (!f.Constrained || fenceHasFailed):
+		return errUnfencedMIG
+	case !f.Constrained && f.Worker.OtherVendor && f.SlurmKnows > len(f.Worker.Usable):
+		return errUnfencedMixed
+	}
+	return nil
 }
 
 // Includes guesses, without the driver, whether a GPU is the step's. That is good enough for
@@ -176,7 +198,7 @@ func (f Facts) byIndex(subject string) Choice {
 	return Choice{Tasks: f.each(func(Fence) Task { return Task{GPUs: gpus} }), Unfenced: true, OpensOthers: true}
 }
 
-// withoutNVIDIA judges a task that can use no NVIDIA GPU. A node whose NVIDIA driver is
+// withoutNVIDIA returns the error for a task that can use no NVIDIA GPU. A node whose NVIDIA driver is
 // broken may have /dev/dri too, for its display.
 func (f Facts) withoutNVIDIA(task Fence) error {
 	if task.OtherVendor && (task.Exists() || !f.HasNVIDIA) {
@@ -195,13 +217,13 @@ func (f Facts) refuse(subject string, err error) Choice {
 	})}
 }
 
-// each judges the tasks whose fence is known, and refuses the others.
-func (f Facts) each(judge func(Fence) Task) (tasks []Task) {
+// each chooses for the tasks whose fence is known, and refuses the others.
+func (f Facts) each(choose func(Fence) Task) (tasks []Task) {
 	for _, task := range f.Tasks {
 		if task.Err != nil {
 			tasks = append(tasks, Task{Subject: TheGPUs, Err: task.Err})
 		} else {
-			tasks = append(tasks, judge(task))
+			tasks = append(tasks, choose(task))
 		}
 	}
 	return tasks

@@ -33,7 +33,7 @@ func (d Dir) Check() error {
 	if err := unix.Stat(d.File(".."), &parent); err != nil {
 		return fmt.Errorf("%s: %w", d.File(".."), err)
 	}
-	return d.judge(facts{owner: dir.Uid, mode: dir.Mode, parentMode: parent.Mode, self: uint32(os.Geteuid())})
+	return d.checkFacts(facts{owner: dir.Uid, mode: dir.Mode, parentMode: parent.Mode, self: uint32(os.Geteuid())})
 }
 
 // facts are what the verdict on the folder rests on.
@@ -42,7 +42,7 @@ type facts struct {
 	self                    uint32 // this process's user, who is trusted like root
 }
 
-func (d Dir) judge(f facts) error {
+func (d Dir) checkFacts(f facts) error {
 	const cure = "once no job uses a GPU, remove it and run gpu-cmode reset"
 	switch {
 	case f.mode&unix.S_IFMT != unix.S_IFDIR:

@@ -25,7 +25,7 @@ func TestFolderMustBeRootsAlone(t *testing.T) {
 		"a group may write /run": {facts{mode: folder | 0o700, parentMode: 0o775}, "/run must be writable by root alone"},
 		"others may write /run":  {facts{mode: folder | 0o700, parentMode: 0o757}, "/run must be writable by root alone"},
 	} {
-		if err := Under("").judge(c.facts); c.fault == "" {
+		if err := Under("").checkFacts(c.facts); c.fault == "" {
 			assert.NoError(t, err, name)
 		} else {
 			assert.ErrorContains(t, err, c.fault, name)

@@ -163,3 +163,15 @@ func parseLine(text string) Line {
 		l = append(l, setting{key: strings.ToLower(strings.TrimSpace(key)), value: value})
 	}
 }
+
+// Glob is glob(3): unlike filepath.Glob, its wildcards pass over hidden files.
+func Glob(pattern string) []string {
+	matches, _ := filepath.Glob(strings.ReplaceAll(pattern, "[!", "[^"))
+	var paths []string
+	for _, path := range matches {
+		if !strings.HasPrefix(filepath.Base(path), ".") || strings.HasPrefix(filepath.Base(pattern), ".") {
+			paths = append(paths, path)
+		}
+	}
+	return paths
+}

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"path/filepath"
 	"strings"
 )
 
@@ -75,16 +74,4 @@ func (s *Stack) include(b *budget, where, pattern string, depth int) error {
 		}
 	}
 	return nil
-}
-
-// Glob is glob(3): unlike filepath.Glob, its wildcards pass over hidden files.
-func Glob(pattern string) []string {
-	matches, _ := filepath.Glob(strings.ReplaceAll(pattern, "[!", "[^"))
-	var paths []string
-	for _, path := range matches {
-		if !strings.HasPrefix(filepath.Base(path), ".") || strings.HasPrefix(filepath.Base(pattern), ".") {
-			paths = append(paths, path)
-		}
-	}
-	return paths
 }

@@ -89,7 +89,7 @@ func checkEntry(path string, above bool, links int) error {
 	if unix.Lstat(path, &info) != nil {
 		return checkEntry(filepath.Dir(path), false, links) // a link leads here, so nobody else may be able to make it
 	}
-	if err := judge(facts{owner: info.Uid, mode: info.Mode, above: above, self: uint32(os.Geteuid())}); err != nil {
+	if err := checkFacts(facts{owner: info.Uid, mode: info.Mode, above: above, self: uint32(os.Geteuid())}); err != nil {
 		return fmt.Errorf("nvidia_path: %s %w", path, err)
 	}
 	target, err := os.Readlink(path)
@@ -109,7 +109,7 @@ type facts struct {
 	self        uint32 // this process's user, who is trusted like root
 }
 
-func judge(f facts) error {
+func checkFacts(f facts) error {
 	// In a folder such as /tmp, others can add a file, but cannot replace a folder of root's.
 	sticky := f.above && f.mode&unix.S_ISVTX != 0
 	switch {

@@ -25,7 +25,7 @@ func TestOnlyWhatRootAloneCanWriteIsTrusted(t *testing.T) {
 		"an open folder above":      {facts{mode: 0o777, above: true}, "has mode 0777"},
 		"a user's sticky one above": {facts{owner: 1004, mode: 0o1755, above: true}, "owned by uid 1004"},
 	} {
-		if err := judge(c.facts); c.fault == "" {
+		if err := checkFacts(c.facts); c.fault == "" {
 			assert.NoError(t, err, name)
 		} else {
 			assert.ErrorContains(t, err, c.fault, name)

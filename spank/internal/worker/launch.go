@@ -15,7 +15,7 @@ import (
 
 // launch decides which of the waiting tasks may run, and tells them.
 func (s *stepWorker) launch(waiting []socket) {
-	results, opensOthers := s.judge(waitingTasks{waiting, s.passLock, s.journal.add})
+	results, opensOthers := s.claimForTasks(waitingTasks{waiting, s.passLock, s.journal.add})
 	s.busy.Store(slices.ContainsFunc(results, func(r cmode.Result) bool { return errors.Is(r.Err, context.DeadlineExceeded) }))
 	s.logUse(summary(results))
 
@@ -40,7 +40,7 @@ func (s *stepWorker) launch(waiting []socket) {
 	}
 }
 
-func (s *stepWorker) judge(tasks waitingTasks) (results []cmode.Result, opensOthers bool) {
+func (s *stepWorker) claimForTasks(tasks waitingTasks) (results []cmode.Result, opensOthers bool) {
 	switch {
 	case !s.plan.hasGPU:
 		return make([]cmode.Result, len(tasks.sockets)), false

@@ -70,12 +70,12 @@ func (w worker) serveStep(channel socket) {
 	})
 	s := w.newStepWorker(channel, log)
 	var waiting []socket
-	tasks, processes := newRoll(int(s.tasks)), newProcessWatch()
+	tasks, processes := newTaskList(int(s.tasks)), newProcessWatch()
 	messages, launched, begun := listen(channel), make(chan struct{}, 1), false
 	for {
-		var deserted <-chan time.Time
-		if tasks.deserted() {
-			deserted = time.After(lingering)
+		var allGone <-chan time.Time
+		if tasks.allGone() {
+			allGone = time.After(lingering)
 		}
 		select {
 		case <-launched:
@@ -83,7 +83,7 @@ func (w worker) serveStep(channel socket) {
 				s.journal.toHook(s.replyTo(channel)) // for the step's last hook
 				return
 			}
-		case <-deserted:
+		case <-allGone:
 			// Under --wait-for-children the step goes on, and Slurm would tell the user
 			// of a child that it does not know.
 			if tasksHaveChildren(s.root) {

@@ -10,7 +10,7 @@ func TestWorkerJudgesAndLeavesByWhatItKnowsOfTheTasks(t *testing.T) {
 	for name, c := range map[string]struct {
 		named, asked, ended []int
 		placed              bool
-		complete, deserted  bool
+		complete, allGone   bool
 	}{
 		"a hook that names no process":    {asked: []int{0, 1}, placed: true, complete: true},
 		"a slow launch":                   {named: []int{0, 1}},
@@ -18,10 +18,10 @@ func TestWorkerJudgesAndLeavesByWhatItKnowsOfTheTasks(t *testing.T) {
 		"a task that has yet to ask":      {named: []int{0, 1}, asked: []int{0}, placed: true},
 		"a task that died before it asks": {named: []int{0, 1}, asked: []int{0}, ended: []int{1}, placed: true, complete: true},
 		"tasks that ask before placement": {asked: []int{0, 1}},
-		"a launch that failed":            {named: []int{0, 0}, ended: []int{0}, deserted: true},
-		"tasks that ran":                  {named: []int{0, 1}, asked: []int{0, 1}, ended: []int{1, 0}, placed: true, complete: true, deserted: true},
+		"a launch that failed":            {named: []int{0, 0}, ended: []int{0}, allGone: true},
+		"tasks that ran":                  {named: []int{0, 1}, asked: []int{0, 1}, ended: []int{1, 0}, placed: true, complete: true, allGone: true},
 	} {
-		r := newRoll(2)
+		r := newTaskList(2)
 		r.placed = c.placed
 		for _, task := range c.named {
 			r.name(task)
@@ -32,6 +32,6 @@ func TestWorkerJudgesAndLeavesByWhatItKnowsOfTheTasks(t *testing.T) {
 		for _, task := range c.ended {
 			r.processEnded(task)
 		}
-		assert.Equal(t, []bool{c.complete, c.deserted}, []bool{r.complete(), r.deserted()}, name)
+		assert.Equal(t, []bool{c.complete, c.allGone}, []bool{r.complete(), r.allGone()}, name)
 	}
 }
