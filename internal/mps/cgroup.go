@@ -8,15 +8,25 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"gpu_cmode/internal/cgroup"
 )
 
 // A daemon lives in its job's cgroups, where no step's end or signal reaches it. Slurm neither
 // kills nor waits for a process there. So in one hierarchy the daemon gets a leaf of its own,
 // which lists all that it starts, whatever its user makes it do.
 
-const cgroupRoot = "/sys/fs/cgroup"
+// Tests replace these.
+var (
+	mounts    = sync.OnceValue(func() cgroup.Mounts { return cgroup.ReadMounts("") })
+	cgroupsOf = func(pid int) string {
+		text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", pid)) // a kernel without cgroups has no such file
+		return string(text)
+	}
+)
 
 // Cgroup is a job's cgroup in one hierarchy.
 type Cgroup struct {
@@ -36,25 +46,24 @@ func jobCgroups(tasks string) (jobs []Cgroup) {
 	return jobs
 }
 
-func (c Cgroup) folder() string { return cgroupRoot + filepath.Join("/", c.Controller, c.Path) }
-
 func (c Cgroup) hasLeaf() bool { return c.Controller == "" || c.Controller == "freezer" }
 
-// home returns the cgroup that the daemon is in.
-func (d Daemon) home(c Cgroup) string {
-	if c.hasLeaf() {
-		return filepath.Join(c.folder(), filepath.Base(d.Folder))
-	}
-	return c.folder()
-}
+func (d Daemon) leafName() string { return filepath.Base(d.Folder) }
 
 func (d Daemon) enterCgroups() error {
 	for _, c := range d.Cgroups {
+		folder, _ := mounts().Find(c.Controller, c.Path)
 		var err error
-		if c.hasLeaf() {
-			err = os.Mkdir(d.home(c), 0o755)
+		if folder == "" {
+			err = fmt.Errorf("no mount shows %s:%s", c.Controller, c.Path)
+		} else if c.hasLeaf() {
+			folder = filepath.Join(folder, d.leafName())
+			err = os.Mkdir(folder, 0o755)
 		}
-		if err = cmp.Or(err, os.WriteFile(d.home(c)+"/cgroup.procs", []byte(strconv.Itoa(d.PID)), 0)); err != nil {
+		if err == nil {
+			err = os.WriteFile(folder+"/cgroup.procs", []byte(strconv.Itoa(d.PID)), 0)
+		}
+		if err != nil {
 			return fmt.Errorf("cannot move the MPS daemon into the job's cgroup: %w", err)
 		}
 	}
@@ -63,48 +72,49 @@ func (d Daemon) enterCgroups() error {
 
 // isInLeaf reports whether a process is in the daemon's own cgroup.
 func (d Daemon) isInLeaf(pid int) bool {
-	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", pid))
+	its := cgroupsOf(pid)
 	return slices.ContainsFunc(d.Cgroups, func(c Cgroup) bool {
-		return strings.Contains(string(text), ":"+c.Controller+":"+c.Path+"/"+filepath.Base(d.Folder)+"\n")
+		return strings.Contains(its, ":"+c.Controller+":"+c.Path+"/"+d.leafName()+"\n")
 	})
 }
 
-// leafMembers returns the ids of the processes in the daemon's own cgroup.
-func (d Daemon) leafMembers() (pids []string) {
+// leafMembers returns the ids of the processes in the daemon's own cgroup, if it has one.
+func (d Daemon) leafMembers() (pids []string, hasLeaf bool) {
 	for _, c := range d.Cgroups {
-		if c.hasLeaf() {
-			text, _ := os.ReadFile(d.home(c) + "/cgroup.procs")
-			pids = append(pids, strings.Fields(string(text))...)
+		if leaf, _ := mounts().Find(c.Controller, c.Path+"/"+d.leafName()); leaf != "" {
+			text, _ := os.ReadFile(leaf + "/cgroup.procs")
+			pids, hasLeaf = append(pids, strings.Fields(string(text))...), true
 		}
 	}
-	return pids
+	return pids, hasLeaf
 }
 
 // removeCgroups is for a daemon whose processes have ended.
 func (d Daemon) removeCgroups() (first error) {
 	for _, c := range d.Cgroups {
-		if c.hasLeaf() {
-			first = cmp.Or(first, ignoreMissing(os.Remove(d.home(c))))
+		job, top := mounts().Find(c.Controller, c.Path)
+		if job == "" {
+			continue
 		}
-		c.removeIfEmpty()
+		if c.Controller == "" {
+			top = filepath.Dir(job)
+		}
+		first = cmp.Or(first, ignoreMissing(os.Remove(filepath.Join(job, d.leafName()))))
+		removeIfEmpty(job, top)
 	}
 	return first
 }
 
-// removeIfEmpty does what the job's last step could not, if the daemon has outlived it. It takes
-// the lock under which Slurm makes a step's cgroups, so that no new step loses its job's.
-func (c Cgroup) removeIfEmpty() {
-	top := filepath.Dir(c.folder())
-	if c.Controller != "" {
-		top = filepath.Join(cgroupRoot, c.Controller)
-	}
-	if steps, _ := filepath.Glob(c.folder() + "/step_*"); len(steps) > 0 {
+// removeIfEmpty removes a job's cgroup, which its last step could not if the daemon has outlived it.
+// Slurm locks top while it makes a step's cgroups. So do we, or a new step could lose its job's.
+func removeIfEmpty(job, top string) {
+	if steps, _ := filepath.Glob(job + "/step_*"); len(steps) > 0 {
 		return
 	}
 	if lock, err := os.Open(top); err == nil {
 		defer func() { _ = lock.Close() }()
 		if unix.Flock(int(lock.Fd()), unix.LOCK_EX) == nil {
-			_ = unix.Rmdir(c.folder())
+			_ = unix.Rmdir(job)
 		}
 	}
 }

@@ -87,7 +87,6 @@ func TestJobsCgroupsAreTheTasksCutAtTheStep(t *testing.T) {
 	} {
 		assert.Equal(t, want, jobCgroups(tasks), tasks)
 	}
-	assert.Equal(t, "/sys/fs/cgroup/etc", Cgroup{"..", "/../../etc"}.folder(), "root removes by this path")
 }
 
 func TestTaskSeesUUIDsOnlyIfItHasPartOfItsDaemonsGPUs(t *testing.T) {

@@ -35,20 +35,12 @@ func (d Daemon) owns(p process) bool {
 // processes returns the daemon's processes, with those of known that still run.
 func (d Daemon) processes(known []*os.Process) []*os.Process {
 	found := slices.DeleteFunc(known, hasEnded)
-	entries, _ := os.ReadDir("/proc")
-	members := d.leafMembers()
-	for _, entry := range entries {
-		pid, err := strconv.Atoi(entry.Name())
-		isMember := slices.Contains(members, entry.Name())
-		if err != nil || (!isMember && ownerOf(pid) != d.UID) || slices.ContainsFunc(found, func(p *os.Process) bool { return p.Pid == pid }) {
+	for _, pid := range d.candidates() {
+		if slices.ContainsFunc(found, func(p *os.Process) bool { return p.Pid == pid }) {
 			continue
 		}
 		// Before the proof: where the kernel can, this pins the process that it is about.
-		pinned, _ := os.FindProcess(pid)
-		if d.owns(process{
-			uid: ownerOf(pid), session: status(pid, "NSsid"), inLeaf: isMember && d.isInLeaf(pid),
-			environment: func() []string { return environmentOf(pid) },
-		}) {
+		if pinned, _ := os.FindProcess(pid); d.ownsPID(pid) {
 			found = append(found, pinned)
 		} else {
 			_ = pinned.Release()
@@ -57,14 +49,37 @@ func (d Daemon) processes(known []*os.Process) []*os.Process {
 	return found
 }
 
-// HasDied reports whether a daemon that has answered is gone. Its server may still run.
-func (d Daemon) HasDied() bool {
-	died := d.PID != 0 && !d.Starting
-	for _, p := range d.processes(nil) {
-		died = died && status(p.Pid, "NSpid") != strconv.Itoa(d.PID)
-		_ = p.Release()
+// candidates returns the processes in the daemon's own cgroup or, if it has none, all of its user's.
+func (d Daemon) candidates() (pids []int) {
+	names, hasLeaf := d.leafMembers()
+	if !hasLeaf {
+		entries, _ := os.ReadDir("/proc")
+		for _, entry := range entries {
+			names = append(names, entry.Name())
+		}
 	}
-	return died
+	for _, name := range names {
+		if pid, _ := strconv.Atoi(name); pid > 0 && (hasLeaf || ownerOf(pid) == d.UID) {
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+func (d Daemon) ownsPID(pid int) bool {
+	return d.owns(process{
+		uid: ownerOf(pid), session: status(pid, "NSsid"), inLeaf: d.isInLeaf(pid),
+		environment: func() []string { return environmentOf(pid) },
+	})
+}
+
+// HasDied reports whether a daemon that steps may join is gone. Its server may still run.
+func (d Daemon) HasDied() bool {
+	// Outside a job's own PID namespace, the daemon has another id.
+	isDaemon := func(pid int) bool {
+		return status(pid, "NSpid") == strconv.Itoa(d.PID) && status(pid, "State") != "(zombie)" && d.ownsPID(pid)
+	}
+	return d.PID != 0 && !d.Starting && !isDaemon(d.PID) && !slices.ContainsFunc(d.candidates(), isDaemon)
 }
 
 // ownerOf returns 0, which is no daemon's user, for a process that has gone.

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"gpu_cmode/internal/cgroup"
 	"gpu_cmode/internal/crash"
 )
 
@@ -62,6 +63,7 @@ func tasksHaveChildren(root string) bool {
 	if !isV2 || !isSlurms {
 		return false
 	}
-	events, _ := os.ReadFile(root + "/sys/fs/cgroup" + step + "/user/cgroup.events")
+	folder, _ := cgroup.ReadMounts(root).Find("", step+"/user")
+	events, _ := os.ReadFile(folder + "/cgroup.events")
 	return strings.Contains(string(events), "populated 1")
 }
