@@ -41,12 +41,7 @@ type Holder struct {
 // CheckState returns an error if anyone but root could have written the claims, if there is no
 // room for another, or if an MPS daemon's record cannot be read. Status reports a GPU's.
 func (n *Node) CheckState() error {
-	first := cmp.Or(n.dir.Check(), n.dir.CheckRoom())
-	for _, folder := range n.dir.Steps() {
-		_, err := mps.List(n.dir.Step(folder))
-		first = cmp.Or(first, err)
-	}
-	return first
+	return cmp.Or(n.dir.Check(), n.dir.CheckRoom(), n.daemons.CheckRecords(n.dir.Steps()...))
 }
 
 // Status reports every GPU in device order, with its holders from the innermost out. It
@@ -70,11 +65,11 @@ func (n *Node) status(card GPU) Status {
 	}
 	unlock()
 
-	daemons, _ := n.daemonsIn(n.dir.Steps()) // recordedStatus reports that, for the GPUs concerned
-	if daemon := daemons.on(card.Device); daemon.service != nil {
-		s.Daemon, s.DaemonDied = &daemon.Daemon, daemon.died
+	daemon := n.daemons.Status(card.Device)
+	if daemon.Held != nil {
+		s.Daemon, s.DaemonDied = &daemon.Daemon, daemon.Died
 	}
-	s.Err, s.Warning = cmp.Or(err, s.Err), n.mpsWarning(card.Device)
+	s.Err, s.Warning = cmp.Or(err, s.Err), daemon.Warning
 	return s
 }
 
@@ -99,8 +94,7 @@ func (n *Node) recordedStatus(card GPU) (s Status) {
 	slices.SortStableFunc(live, func(a, b claim) int { return b.rank() - a.rank() })
 	for _, c := range live {
 		s.Holders = append(s.Holders, Holder{c.Step, c.Mode})
-		_, err := mps.List(n.dir.Step(c.Folder))
-		s.Err = cmp.Or(s.Err, err)
+		s.Err = cmp.Or(s.Err, n.daemons.CheckRecords(c.Folder))
 	}
 	return s
 }
@@ -113,7 +107,7 @@ func (n *Node) Reset() ([]Status, error) {
 		return nil, err
 	}
 	defer n.sweep()
-	failures := n.mendDaemons(n.endedSteps())
+	failures := n.daemons.Mend(n.endedSteps())
 	gpus, err := n.eachGPU(func(card GPU) Status { return Status{Err: n.reset(card)} })
 	return gpus, cmp.Or(err, errors.Join(failures...))
 }

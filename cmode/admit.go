@@ -4,27 +4,20 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+
+	"gpu_cmode/internal/mps"
 )
 
-// standing is what holds on one GPU when a claim comes.
-type standing struct {
+// gpuState is what holds on one GPU when a claim comes.
+type gpuState struct {
 	live   []claim
-	daemon *service // of the claim's job, if one has this GPU
-}
-
-// service is what admission needs to know of an MPS daemon.
-type service struct {
-	died     bool
-	byScript bool // the batch or interactive step holds it
-	bySteps  bool // a numbered step does
+	daemon *mps.Held // of the claim's job, if one has this GPU
 }
 
 var (
 	errOverlap = errors.New("the tasks' sets of GPUs overlap but differ, and a GPU can have only one daemon: " +
 		"bind the tasks to the same GPUs, or to separate ones")
 	errServed = errors.New("the job's MPS daemon serves it: ask for mps")
-	errPartly = errors.New("the job's MPS daemon has only some of the task's GPUs: " +
-		"use mps on the same GPUs as the job's other steps, or wait until they have ended")
 )
 
 // admit is the rule behind promise 2. It judges a claim on all of a task's GPUs together, and with
@@ -32,14 +25,14 @@ var (
 // step have some of those GPUs, but not the same set.
 //
 // An admitted claim for mps has either one daemon on all its GPUs, which it joins, or none on any.
-func admit(ours claim, gpus []standing, overlaps bool) (gpu int, err error) {
-	oneServesAll := gpus[0].daemon != nil && !slices.ContainsFunc(gpus, func(s standing) bool { return s.daemon != gpus[0].daemon })
+func admit(ours claim, gpus []gpuState, overlaps bool) (gpu int, err error) {
+	oneServesAll := gpus[0].daemon != nil && !slices.ContainsFunc(gpus, func(s gpuState) bool { return s.daemon != gpus[0].daemon })
 	if ours.MPS && overlaps && !oneServesAll {
 		return 0, errOverlap
 	}
 	for i, gpu := range gpus {
 		if gpu.daemon != nil {
-			if err := ours.beside(*gpu.daemon, oneServesAll); err != nil {
+			if err := ours.conflictWithDaemon(*gpu.daemon, oneServesAll); err != nil {
 				return i, err
 			}
 		}
@@ -52,23 +45,23 @@ func admit(ours claim, gpus []standing, overlaps bool) (gpu int, err error) {
 	return 0, nil
 }
 
-// beside returns why c cannot have a GPU of a daemon, or nil. A daemon that has died is not
+// conflictWithDaemon returns why c cannot have a GPU of a daemon, or nil. A daemon that has died is not
 // replaced while any step holds it, since its server may still be at work for that step.
-func (c claim) beside(daemon service, servesAll bool) error {
+func (c claim) conflictWithDaemon(daemon mps.Held, servesAll bool) error {
 	const died = "the job's MPS daemon has died, and is not restarted under running tasks: "
 	switch {
 	case c.Weak, c.ID == externStep:
 		return nil // such a claim promises no task a mode
-	case daemon.died && daemon.bySteps && daemon.byScript && c.MPS:
+	case daemon.Died && daemon.BySteps && daemon.ByScript && c.MPS:
 		return errors.New(died + "wait until the job's other steps have ended, and then ask for shared")
-	case daemon.died && daemon.bySteps:
+	case daemon.Died && daemon.BySteps:
 		return errors.New(died + "wait until the job's other steps have ended")
-	case daemon.died && c.MPS:
+	case daemon.Died && c.MPS:
 		return errors.New(died + "ask for shared, or submit the job again")
-	case daemon.died:
+	case daemon.Died:
 		return nil
 	case !servesAll:
-		return errPartly
+		return mps.ErrPartly
 	case !c.MPS:
 		return errServed
 	}

@@ -6,26 +6,27 @@ import (
 	"slices"
 
 	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/rundir"
 )
 
 // claimGPUs locks a group's GPUs, has the claim admitted, writes it, and settles them. It returns
 // their mode, or none if they differ, as they can under a partition's default. It calls workingOn
 // with the subject of each error that may follow.
-func (n *Node) claimGPUs(o order, g group, daemons jobsDaemons, workingOn func(subject string)) (Mode, error) {
+func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn func(subject string)) (Mode, error) {
 	// Every process takes its locks in this order, so none can wait for another in a circle.
 	devices := g.gpus.Whole().Devices()
-	if o.sharedBy != "" || len(devices) == 0 {
-		return o.request.Mode, n.verifyUnchanged(o, g, workingOn)
+	if req.sharedBy != "" || len(devices) == 0 {
+		return req.request.Mode, n.verifyUnchanged(req, g, workingOn)
 	}
-	ours := claim{Step: o.step, Mode: o.request.Mode, Weak: o.request.Weak, MPS: o.request.MPS}
+	ours := claim{Step: req.step, Mode: req.request.Mode, Weak: req.request.Weak, MPS: req.request.MPS}
 	var err error
-	if ours.Folder, err = o.folder(); err != nil {
+	if ours.Folder, err = req.folder(); err != nil {
 		return "", err
 	}
 
 	// Lock and examine every GPU before changing any, so that a refusal changes nothing.
-	records, gpus := make([]*record, len(devices)), make([]standing, len(devices))
+	records, gpus := make([]*record, len(devices)), make([]gpuState, len(devices))
 	for i, device := range devices {
 		workingOn(fence.Path(device))
 		unlock, err := rundir.Lock(n.recordPath(device))
@@ -34,11 +35,11 @@ func (n *Node) claimGPUs(o order, g group, daemons jobsDaemons, workingOn func(s
 		}
 		defer unlock()
 		gpu, _ := g.gpus.Find(device)
-		if records[i], err = n.loadOrBegin(gpu, o.unfenced); err != nil {
+		if records[i], err = n.loadOrBegin(gpu, req.unfenced); err != nil {
 			return "", err
 		}
 		gpus[i].live, _ = n.split(records[i])
-		gpus[i].daemon = daemons.on(device).service
+		gpus[i].daemon = daemons.On(device)
 	}
 	if i, err := admit(ours, gpus, g.overlaps); err != nil {
 		workingOn(fence.Path(devices[i]))
@@ -95,15 +96,15 @@ func (n *Node) loadOrBegin(gpu fence.GPU, unfenced bool) (*record, error) {
 }
 
 // verifyUnchanged handles GPUs that other jobs may share. They must be in the mode already.
-func (n *Node) verifyUnchanged(o order, g group, workingOn func(subject string)) error {
+func (n *Node) verifyUnchanged(req stepRequest, g group, workingOn func(subject string)) error {
 	for _, gpu := range g.gpus.Whole() {
 		workingOn(fence.Path(gpu.Device))
 		mode, err := n.driver.Mode(gpu.UUID)
 		if err != nil {
 			return err
 		}
-		if mode != o.request.Mode {
-			return fmt.Errorf("other jobs may share it (%s is set), so it stays %s: ask for a whole GPU", o.sharedBy, mode)
+		if mode != req.request.Mode {
+			return fmt.Errorf("other jobs may share it (%s is set), so it stays %s: ask for a whole GPU", req.sharedBy, mode)
 		}
 	}
 	return nil

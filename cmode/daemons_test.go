@@ -12,10 +12,10 @@ import (
 )
 
 // startMPS runs a step with mps whose daemon has a record, but no process.
-func (s *step) startMPS(fault error) (*cmode.Node, error) {
+func (s *step) startMPS() (*cmode.Node, error) {
 	s.serve = func(d mps.Daemon) (mps.Daemon, error) {
 		d.UID, d.PID = 1004, 1<<30
-		return d, fault
+		return d, d.Save()
 	}
 	worker := s.node(0)
 	return worker, s.launch(worker, s.grant("0"), cmode.Request{Mode: cmode.Exclusive, MPS: true})[0].Err
@@ -30,14 +30,14 @@ func (h *host) status() cmode.Status {
 func TestDeathOfADaemonIsTheUsersNewsAndNoFaultOfTheNode(t *testing.T) {
 	h := newHost(t, "drain=yes", 0)
 	s := h.begin(1, 0)
-	worker, err := s.startMPS(nil)
+	worker, err := s.startMPS()
 	require.NoError(t, err)
 	assert.True(t, h.status().DaemonDied)
 	assert.ErrorContains(t, errors.Join(worker.Release(s.Step)...), "the MPS daemon of job 1 on /dev/nvidia0 has died")
 	s.die()
 
 	s = h.begin(2, 0)
-	_, err = s.startMPS(nil)
+	_, err = s.startMPS()
 	require.NoError(t, err)
 	s.die()
 	failures, drain := h.epilog(2)
@@ -49,7 +49,7 @@ func TestDeathOfADaemonIsTheUsersNewsAndNoFaultOfTheNode(t *testing.T) {
 func TestOnlyAnEndedStepLosesItsHoldOnADaemon(t *testing.T) {
 	h := newHost(t, "", 0)
 	script, inner := h.begin(1, cmode.BatchStep), h.begin(1, 0)
-	_, err := script.startMPS(nil)
+	_, err := script.startMPS()
 	require.NoError(t, err)
 	require.NoError(t, inner.claim(cmode.Shared, 0))
 	inner.die()
@@ -64,21 +64,12 @@ func TestOnlyAnEndedStepLosesItsHoldOnADaemon(t *testing.T) {
 	assert.Empty(t, h.leftovers())
 }
 
-func TestDaemonsThatKeepFailingToStartGetAWarningUntilOneWorks(t *testing.T) {
-	h := newHost(t, "", 0)
-	for job, c := range []struct {
-		fault   error
-		warning string
-	}{
-		{assert.AnError, "^$"},
-		{assert.AnError, "the last 2 MPS daemons did not start, the latest for job 1"},
-		{nil, "^$"},
-		{assert.AnError, "^$"},
-	} {
-		s := h.begin(uint32(job), 0)
-		_, err := s.startMPS(c.fault)
-		assert.ErrorIs(t, err, c.fault)
-		s.end()
-		assert.Regexp(t, c.warning, h.status().Warning)
-	}
+func TestTaskRunsOnlyIfItsHelperHasFoundADaemon(t *testing.T) {
+	h := newHost(t, "default=shared", 0)
+	s := h.begin(1, 0)
+	s.serve = func(d mps.Daemon) (mps.Daemon, error) { return d, assert.AnError }
+	result := s.launch(h.node(0), s.grant("0"), cmode.Request{Mode: cmode.Exclusive, MPS: true})[0]
+	assert.ErrorIs(t, result.Err, assert.AnError)
+	assert.Empty(t, s.end())
+	assert.Equal(t, "S", h.modes())
 }

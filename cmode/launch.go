@@ -26,7 +26,7 @@ type Tasks interface {
 	SetDeadline(time.Duration)
 	// PassLock gives the step's lock to slurmstepd, before the first claim.
 	PassLock(lock *os.File) error
-	// StartDaemon has one task start an MPS daemon, or see that one which has started answers.
+	// StartDaemon has one task call mps.Keeper.Hold: it joins the job's daemon, or else starts this one.
 	StartDaemon(task int, daemon mps.Daemon, within time.Duration) (mps.Started, error)
 }
 
@@ -38,6 +38,8 @@ type Result struct {
 	Paths  []string    // of its GPUs
 	Client *mps.Client // if it is to use a daemon
 	Notice string      // about that daemon, for the user
+
+	daemon *mps.Daemon // that the task's group holds
 }
 
 // Outcome is the result of a claim that lets the task run.
@@ -77,7 +79,7 @@ func (n *Node) StartTasks(step Step, grant Grant, request Request, tasks Tasks) 
 		ctx, stop = limit.startOvertime()
 		defer stop()
 	}
-	results = n.startGroups(ctx, choice, tasks, order{
+	results = n.startGroups(ctx, choice, tasks, stepRequest{
 		step:     step,
 		request:  request,
 		sharedBy: sharedBy,
@@ -90,8 +92,8 @@ func (n *Node) StartTasks(step Step, grant Grant, request Request, tasks Tasks) 
 	return results, choice.OpensOthers
 }
 
-// order is what holds for all of a step's claims.
-type order struct {
+// stepRequest is what holds for all of a step's claims.
+type stepRequest struct {
 	step     Step
 	request  Request
 	sharedBy string // the variable that shows other jobs may use the same GPUs
@@ -150,52 +152,54 @@ func groupsOf(choice fence.Choice) (groups []group) {
 }
 
 // startGroups works on all groups at once, so that a GPU's fault fails only the tasks that have it.
-func (n *Node) startGroups(ctx context.Context, choice fence.Choice, tasks Tasks, o order) []Result {
+func (n *Node) startGroups(ctx context.Context, choice fence.Choice, tasks Tasks, req stepRequest) []Result {
 	groups := groupsOf(choice)
 	calls := make([]*timed.Call[Result], len(groups))
 	for i, g := range groups {
-		calls[i] = timed.Start(func() (Result, error) { return n.startGroup(ctx, o, g, tasks), nil })
+		calls[i] = timed.Start(func() (Result, error) { return n.startGroup(ctx, req, g, tasks), nil })
 	}
 	results := make([]Result, len(choice.Tasks))
 	for task, chosen := range choice.Tasks {
 		if chosen.Err != nil {
-			results[task] = refusal(o.request, chosen.Subject, chosen.Err)
+			results[task] = refusal(req.request, chosen.Subject, chosen.Err)
 		}
 	}
 	for i, g := range groups {
 		result, _ := calls[i].Wait(context.Background()) // startGroup keeps to ctx itself
 		for _, task := range g.tasks {
-			results[task] = result
+			if results[task] = result; result.daemon != nil {
+				results[task].Client = result.daemon.Client(daemonsGPUs(choice.Tasks[task].GPUs))
+			}
 		}
 	}
 	return results
 }
 
-func (n *Node) startGroup(ctx context.Context, o order, g group, tasks Tasks) Result {
+func (n *Node) startGroup(ctx context.Context, req stepRequest, g group, tasks Tasks) Result {
 	devices := g.gpus.Whole().Devices()
 	result := Result{Paths: fence.Paths(devices)}
-	daemons, unlock, err := n.findDaemons(ctx, o, g)
+	daemons, err := n.findDaemons(req, g)
 	if err != nil {
-		return refusal(o.request, fence.Path(g.gpus.Devices()[0]), err)
+		return refusal(req.request, fence.Path(g.gpus.Devices()[0]), err)
 	}
-	defer unlock()
 
 	var subject atomic.Value // the GPU being worked on, since a call that hangs returns no error
 	subject.Store(fence.TheGPUs)
 	mode, err := timed.Start(func() (Mode, error) {
-		return n.claimGPUs(o, g, daemons, func(working string) { subject.Store(working) })
+		return n.claimGPUs(req, g, daemons, func(working string) { subject.Store(working) })
 	}).Wait(ctx)
 	if err != nil {
-		return refusal(o.request, subject.Load().(string), err)
+		path := subject.Load().(string)
+		return refusal(req.request, path, err)
 	}
 
-	result.Got, result.InForce = Request{Mode: mode, MPS: o.request.MPS}, len(devices) > 0 && mode != ""
-	if mig := fence.Paths(g.gpus.WithMIG().Devices()); len(mig) > 0 && !o.request.Weak {
-		result.Warning = fmt.Sprintf("mode %s is not set on %s: a MIG instance has no compute mode", o.request, strings.Join(mig, ", "))
+	result.Got, result.InForce = Request{Mode: mode, MPS: req.request.MPS}, len(devices) > 0 && mode != ""
+	if mig := fence.Paths(g.gpus.WithMIG().Devices()); len(mig) > 0 && !req.request.Weak {
+		result.Warning = fmt.Sprintf("mode %s is not set on %s: a MIG instance has no compute mode", req.request, strings.Join(mig, ", "))
 	}
-	if o.request.MPS {
-		if result.Client, result.Notice, err = n.holdDaemon(ctx, o, g, daemons.on(devices[0]), tasks, unlock); err != nil {
-			return refusal(o.request, result.Paths[0], err)
+	if req.request.MPS {
+		if result.daemon, result.Notice, err = n.holdDaemon(ctx, req, g, tasks); err != nil {
+			return refusal(req.request, result.Paths[0], err)
 		}
 	}
 	return result

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/rundir"
 )
 
@@ -65,7 +64,7 @@ func (n *Node) sweep() {
 		ended = slices.DeleteFunc(ended, r.mentions)
 	}
 	for _, folder := range ended {
-		if daemons, err := mps.List(n.dir.Step(folder)); len(daemons) == 0 && err == nil {
+		if !n.daemons.HasRecords(folder) {
 			_ = os.RemoveAll(n.dir.Step(folder)) // the next sweep tries again
 		}
 	}

@@ -7,17 +7,14 @@ import (
 	"slices"
 	"strings"
 	"sync"
-
-	"gpu_cmode/internal/mps"
 )
 
-// memory is what this process has claimed and started. It serves to rebuild a missing record.
+// memory is what this process has claimed. It serves to rebuild a missing record.
 type memory struct {
 	mu      sync.Mutex
 	ending  []string // the steps that it is releasing: a folder, or the prefix of one
 	gpus    map[int]remembered
 	folders map[string]*os.File // of the other claims: a lock can be tested after its folder's removal
-	daemons []mps.Daemon
 }
 
 // remembered is a GPU's record as this process wrote it.
@@ -95,22 +92,4 @@ func (m *memory) endingGPUs() map[int]remembered {
 		}
 	}
 	return gpus
-}
-
-// hold records that our step holds a daemon, once for all its groups of tasks.
-func (m *memory) hold(daemon mps.Daemon) error {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if slices.ContainsFunc(m.daemons, func(d mps.Daemon) bool { return d.Folder == daemon.Folder && d.Dir == daemon.Dir }) {
-		return nil
-	}
-	m.daemons = append(m.daemons, daemon)
-	return daemon.Save()
-}
-
-// daemonsIn returns the daemons that this process has recorded in a step's folder.
-func (m *memory) daemonsIn(dir string) []mps.Daemon {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return slices.DeleteFunc(slices.Clone(m.daemons), func(d mps.Daemon) bool { return d.Dir != dir })
 }

@@ -5,6 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/rundir"
 )
 
@@ -20,6 +21,7 @@ type Node struct {
 	log      func(line string)
 	root     string
 	dir      rundir.Dir
+	daemons  *mps.Keeper
 
 	// Tests replace these, to play the fence and to stop a process at each change of a file.
 	access func(path string, mode uint32) error
@@ -33,7 +35,7 @@ type Node struct {
 // NewNode returns the host whose /dev and /run are under root. Each change of a mode is
 // one call of log, possibly from several goroutines.
 func NewNode(root string, settings Settings, driver Driver, log func(line string)) *Node {
-	return &Node{
+	n := &Node{
 		settings: settings,
 		limits:   limitsFor(settings.Timeout, settings.slurm),
 		driver:   driver,
@@ -44,4 +46,6 @@ func NewNode(root string, settings Settings, driver Driver, log func(line string
 		write:    rundir.Write,
 		remove:   rundir.Remove,
 	}
+	n.daemons = &mps.Keeper{Dir: n.dir, IsLive: n.isLive, StopLimit: n.limits.ofDaemonStop(), NvidiaPath: settings.NvidiaPath, Log: log}
+	return n
 }

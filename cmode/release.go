@@ -42,7 +42,7 @@ func (n *Node) Release(step Step) (failures []error) {
 	}
 	slices.SortFunc(gpus, func(a, b selected) int { return a.device - b.device })
 
-	deaths, notStopped := n.letGo(folders)
+	deaths, notStopped := n.daemons.Release(folders)
 	return slices.Concat(failures, deaths, notStopped, n.startRestoring(gpus)(ctx))
 }
 
@@ -61,7 +61,7 @@ func (n *Node) Mend(job uint32) (failures []error, drain bool, background func()
 	if err != nil {
 		return []error{err}, false, nil
 	}
-	failures = n.mendDaemons(n.endedSteps())
+	failures = n.daemons.Mend(n.endedSteps())
 
 	var now, later []selected
 	for _, device := range devices {
@@ -118,13 +118,13 @@ func (n *Node) repairBefore(step Step, facts fence.Facts) {
 			gpus = append(gpus, n.selectGPU(device, r))
 		}
 	}
-	folders := n.endedHolders(func(gpu mps.GPU) bool { return includes(gpu.Device, gpu.Index) })
+	folders := n.daemons.LeftOn(func(gpu mps.GPU) bool { return includes(gpu.Device, gpu.Index) })
 	if len(gpus) == 0 && len(folders) == 0 {
 		return
 	}
 	ctx, stop := n.limits.end.start() // never longer than the launch's own limit, which has begun
 	defer stop()
-	failures := n.mendDaemons(folders)
+	failures := n.daemons.Mend(folders)
 	for _, err := range append(failures, n.startRestoring(gpus)(ctx)...) {
 		n.log(fmt.Sprintf("before %s: %v", step, err))
 	}

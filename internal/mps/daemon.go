@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -50,9 +51,9 @@ type Daemon struct {
 	PID int `json:"pid"` // also its session's; 0 until it is about to start
 
 	// Release e4e811f wrote none of these. Its daemons are in a task's cgroups.
-	Starting bool     `json:"starting,omitempty"` // it has not answered yet
-	Cgroups  []Cgroup `json:"cgroups,omitempty"`
-	Logs     string   `json:"logs,omitempty"` // the LogsVar of the step that started it
+	Closed  bool     `json:"starting,omitempty"` // no step may join it: it has not answered yet, or is being stopped
+	Cgroups []Cgroup `json:"cgroups,omitempty"`
+	Logs    string   `json:"logs,omitempty"` // the LogsVar of the step that started it
 }
 
 // New describes a daemon that has not started.
@@ -77,7 +78,22 @@ func (d Daemon) Devices() (devices []int) {
 	return devices
 }
 
-// Pipes returns the value of PipesVar.
+func (d Daemon) hasAny(devices []int) bool {
+	return slices.ContainsFunc(d.GPUs, func(gpu GPU) bool { return slices.Contains(devices, gpu.Device) })
+}
+
+// HasAll reports whether it has each of these GPUs.
+func (d Daemon) HasAll(devices []int) bool {
+	return !slices.ContainsFunc(devices, func(device int) bool { return !d.hasAny([]int{device}) })
+}
+
+// isSame reports whether two records are copies for one daemon.
+func (d Daemon) isSame(other Daemon) bool { return d.Folder == other.Folder }
+
+// step returns the name of the folder that has this copy.
+func (d Daemon) step() string { return filepath.Base(d.Dir) }
+
+// Pipes returns the folder of its sockets.
 func (d Daemon) Pipes() string { return d.Folder + "/pipes" }
 
 // openFolder opens the daemon's folder below root, which may be the "/" of a process that

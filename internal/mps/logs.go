@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"time"
 
 	"gpu_cmode/internal/timed"
@@ -81,6 +82,7 @@ func (d Daemon) shell(ctx context.Context, p programs, limit time.Duration, scri
 	defer stop()
 	return timed.Start(func() (string, error) {
 		cmd := p.command(ctx, d.User, "/bin/sh", append([]string{"-c", script, "sh"}, args...)...)
+		cmd.SysProcAttr.Pdeathsig = syscall.SIGKILL
 		output, err := cmd.CombinedOutput()
 		return string(output), err
 	}).Wait(ctx)

@@ -70,7 +70,7 @@ func TestRecordThatCannotBeReadIsKeptAndReported(t *testing.T) {
 		daemons, err := List(dir)
 		assert.Equal(t, []Daemon{good}, daemons)
 		assert.ErrorContains(t, err, dir+"/mps1: "+cause)
-		require.NoError(t, bad.Forget())
+		require.NoError(t, bad.RemoveRecord())
 		require.NoError(t, os.Truncate(dir+"/mps1", 40))
 	}
 }

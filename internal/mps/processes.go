@@ -79,7 +79,7 @@ func (d Daemon) HasDied() bool {
 	isDaemon := func(pid int) bool {
 		return status(pid, "NSpid") == strconv.Itoa(d.PID) && status(pid, "State") != "(zombie)" && d.ownsPID(pid)
 	}
-	return d.PID != 0 && !d.Starting && !isDaemon(d.PID) && !slices.ContainsFunc(d.candidates(), isDaemon)
+	return d.PID != 0 && !d.Closed && !isDaemon(d.PID) && !slices.ContainsFunc(d.candidates(), isDaemon)
 }
 
 // ownerOf returns 0, which is no daemon's user, for a process that has gone.

@@ -24,12 +24,6 @@ type programs struct {
 	folders []string // of nvidia_path=; no user can write to any
 }
 
-// CheckPrograms returns an error unless the node has both of NVIDIA's programs, and can trust them.
-func CheckPrograms(nvidiaPath []string) error {
-	_, err := findPrograms(nvidiaPath)
-	return err
-}
-
 func findPrograms(nvidiaPath []string) (p programs, err error) {
 	if p.folders, err = trusted.Folders(nvidiaPath); err != nil {
 		return p, err

@@ -21,8 +21,8 @@ func (d Daemon) recordPath() string { return recordPath(d.Dir, d.GPUs[0].Device)
 // Save makes the step whose folder is Dir a holder of the daemon.
 func (d Daemon) Save() error { return rundir.Write(d.recordPath(), &d) }
 
-// Forget undoes Save, unless the record cannot be read.
-func (d Daemon) Forget() error {
+// RemoveRecord undoes Save, unless the record cannot be read.
+func (d Daemon) RemoveRecord() error {
 	if copied, _ := d.CopyIn(d.Dir); copied == nil {
 		return nil
 	}

@@ -3,7 +3,6 @@ package mps
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -15,49 +14,28 @@ import (
 	"gpu_cmode/internal/crash"
 )
 
-const pollInterval = 2 * time.Millisecond
+const (
+	pollInterval = 2 * time.Millisecond
+	areYouThere  = "get_server_list" // a command that changes nothing
+)
 
-// Started is the result of Start.
-type Started struct {
-	Daemon  `json:"daemon"`
-	Warning string `json:"warning,omitempty"` // for the user
-}
-
-// Start starts the daemon from a task, in that task's mounts and its job's cgroups, and returns it
-// once it answers. Of one that has started before, it only checks that it answers.
-func (d Daemon) Start(ctx context.Context, user User, logs Logs, nvidiaPath []string) (Started, error) {
-	if user.UID == 0 {
-		return Started{Daemon: d}, errors.New("a daemon of root's would serve every user: submit the job as another user")
-	}
-	if d.PID != 0 {
-		return d.join(ctx, logs, nvidiaPath)
-	}
-	programs, err := findPrograms(nvidiaPath)
+// start starts a daemon in this process's mounts and in its job's cgroups, and returns it once it answers.
+func (k *Keeper) start(ctx context.Context, order Order) (Started, error) {
+	d := order.Daemon
+	programs, err := findPrograms(k.NvidiaPath)
 	if err != nil {
 		return Started{Daemon: d}, err
 	}
-	cgroups, _ := os.ReadFile("/proc/self/cgroup") // a kernel without cgroups has no such file
-	d.User, d.Cgroups, d.Logs, d.Starting = user, jobCgroups(string(cgroups)), logs.Asked, true
+	d.Cgroups, d.Logs, d.Closed = jobCgroups(cgroupsOf(os.Getpid())), order.Logs.Asked, true
+	logs, warning := d.makeLogs(ctx, programs, order.Logs)
 	// Record it first, so that whatever exists can be found after we are killed.
 	if err := d.Save(); err != nil {
 		return Started{Daemon: d}, err
 	}
-	folder, warning := d.makeLogs(ctx, programs, logs)
-	if d, err = d.launch(ctx, programs, folder); err != nil && d.kill(time.Second, nil, "", func(string) {}) == nil {
-		_ = d.Forget() // if either fails, the record stays for the release
+	if d, err = k.launch(ctx, d, programs, logs); err != nil && d.kill(time.Second, nil, "", func(string) {}) == nil {
+		_ = d.RemoveRecord() // if either fails, the record stays for the release
 	}
 	return Started{d, warning}, err
-}
-
-func (d Daemon) join(ctx context.Context, logs Logs, nvidiaPath []string) (Started, error) {
-	joined := Started{Daemon: d}
-	if d.tell(ctx, "get_server_list", "", nvidiaPath) != nil {
-		return joined, errors.New("the job's MPS daemon runs, but does not answer: submit the job again")
-	}
-	if logs.Asked != "" && logs.Asked != d.Logs {
-		joined.Warning = LogsVar + " has no effect, since the job's MPS daemon runs already: set it before you submit the job"
-	}
-	return joined, nil
 }
 
 // makeFolders returns a file for the daemon's output.
@@ -76,7 +54,7 @@ func (d *Daemon) makeFolders() (*os.File, error) {
 }
 
 // launch returns the daemon as far as it has got, also with an error.
-func (d Daemon) launch(ctx context.Context, programs programs, logs string) (Daemon, error) {
+func (k *Keeper) launch(ctx context.Context, d Daemon, programs programs, logs string) (Daemon, error) {
 	output, err := d.makeFolders()
 	if err != nil {
 		return d, err
@@ -107,7 +85,7 @@ func (d Daemon) launch(ctx context.Context, programs programs, logs string) (Dae
 	if err := d.awaitAnswer(ctx, cmd, programs); err != nil {
 		return d, fmt.Errorf("%w; %s", err, d.lastWords(programs, logs, output))
 	}
-	d.Starting = false
+	d.Closed = false
 	return d, d.Save()
 }
 
@@ -125,7 +103,7 @@ func (d Daemon) awaitAnswer(ctx context.Context, cmd *exec.Cmd, programs program
 			return context.Cause(ctx)
 		case <-time.After(pollInterval):
 		}
-		if _, err := os.Lstat(d.Pipes() + "/control"); err == nil && d.tell(ctx, "get_server_list", "", programs.folders) == nil {
+		if _, err := os.Lstat(d.Pipes() + "/control"); err == nil && d.tell(ctx, areYouThere, "", programs.folders) == nil {
 			return nil
 		}
 	}

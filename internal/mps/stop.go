@@ -17,14 +17,9 @@ const quitPatience = 3 * time.Second
 
 // Stop ends the daemon and its server, and removes its folder and its cgroup.
 func (d Daemon) Stop(timeout time.Duration, nvidiaPath []string, log func(string)) error {
-	alive, root := d.processes(nil), ""
-	if _, err := os.Lstat(d.Folder); err != nil && len(alive) > 0 {
-		// The job has its own /dev/shm. Once no process is left there, Slurm removes it with the job.
-		if dir, err := os.Open(fmt.Sprintf("/proc/%d/root", alive[0].Pid)); err == nil {
-			defer func() { _ = dir.Close() }()
-			root = fmt.Sprint("/proc/self/fd/", dir.Fd())
-		}
-	}
+	alive := d.processes(nil)
+	root, done := d.rootOf(alive)
+	defer done()
 	if len(alive) > 0 {
 		ctx, stop := timed.Limit(min(quitPatience, timeout/2), context.DeadlineExceeded)
 		defer stop()
@@ -34,6 +29,17 @@ func (d Daemon) Stop(timeout time.Duration, nvidiaPath []string, log func(string
 		}
 	}
 	return d.kill(timeout, alive, root, log)
+}
+
+// rootOf returns the "/" below which the daemon's folder is, until done is called.
+func (d Daemon) rootOf(alive []*os.Process) (root string, done func()) {
+	if _, err := os.Lstat(d.Folder); err != nil && len(alive) > 0 {
+		// The job has its own /dev/shm. Once no process is left there, Slurm removes it with the job.
+		if dir, err := os.Open(fmt.Sprintf("/proc/%d/root", alive[0].Pid)); err == nil {
+			return fmt.Sprint("/proc/self/fd/", dir.Fd()), func() { _ = dir.Close() }
+		}
+	}
+	return "", func() {}
 }
 
 // kill ends what is left of a daemon whose "/" is at root.

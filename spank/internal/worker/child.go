@@ -9,18 +9,23 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"gpu_cmode/internal/mps"
+	"gpu_cmode/internal/rundir"
 	"gpu_cmode/internal/timed"
 )
 
 // An MPS daemon must start in a task's mounts and its job's cgroups, where the step's worker is not.
-// So the task starts a worker as its child, and lends it its own socket to the step's worker.
+// So the task starts a helper, a worker with the verb "child", and lends it its own socket to the step's worker.
 
 // childsOrder is what the step's worker sends.
 type childsOrder struct {
 	mps.Daemon
 	// Within is what is left of the launch's time. A worker of release e4e811f sends none.
 	Within time.Duration `json:"within"`
+	// TakesLock leaves the lock on the daemon's records to the helper. A worker of 8fd4790 or before has it itself.
+	TakesLock bool `json:"takes_lock"`
 }
 
 // childsAnswer is what the child sends before it exits. The task then sends "done".
@@ -32,7 +37,7 @@ type childsAnswer struct {
 // StartDaemon is the step's side of that.
 func (t waitingTasks) StartDaemon(number int, daemon mps.Daemon, within time.Duration) (mps.Started, error) {
 	task := t.sockets[number]
-	order, err := json.Marshal(childsOrder{daemon, within})
+	order, err := json.Marshal(childsOrder{daemon, within, true})
 	// If the child does not start, the task reads the order, and passes over it.
 	if err := cmp.Or(err, task.send("child"), task.send(string(order))); err != nil {
 		return mps.Started{}, fmt.Errorf("the task has ended: %w", err)
@@ -50,16 +55,19 @@ func (t waitingTasks) StartDaemon(number int, daemon mps.Daemon, within time.Dur
 	return answer.Started, nil
 }
 
-// startDaemon is the child's side.
-func (w worker) startDaemon(step socket) {
+// holdDaemon is the helper's side.
+func (w worker) holdDaemon(step socket) {
 	var answer childsAnswer
 	order := childsOrder{Within: w.settings.Timeout}
 	line, _ := step.receive()
 	err := json.Unmarshal([]byte(line), &order)
-	if err == nil {
+	if err = cmp.Or(err, dieWithTask(step)); err == nil {
 		ctx, stop := timed.Limit(order.Within, fmt.Errorf("the MPS daemon did not answer within %gs", w.settings.Timeout.Seconds()))
 		defer stop()
-		answer.Started, err = order.Start(ctx, w.user, w.logs(), w.settings.NvidiaPath)
+		dir := rundir.Under(w.root)
+		keeper := mps.Keeper{Dir: dir, IsLive: dir.IsLive, NvidiaPath: w.settings.NvidiaPath, Log: (&reply{out: step}).log}
+		order.User = w.user
+		answer.Started, err = keeper.Hold(ctx, mps.Order{Daemon: order.Daemon, Logs: w.logs(), ByOldWorker: !order.TakesLock})
 	}
 	if err != nil {
 		answer.Error = err.Error()
@@ -68,8 +76,17 @@ func (w worker) startDaemon(step socket) {
 	_ = step.send(string(text)) // if the step's worker is dead, the release finds the daemon's record
 }
 
-// logs is for the child, whose parent is the task.
+// dieWithTask gives the release the last word. It comes after the task's end, and by then
+// nothing is left that could start a daemon or write a record.
+func dieWithTask(step socket) error {
+	task, err := unix.GetsockoptUcred(int(step), unix.SOL_SOCKET, unix.SO_PEERCRED) // the task has made the socket
+	if err = cmp.Or(err, unix.Prctl(unix.PR_SET_PDEATHSIG, uintptr(unix.SIGKILL), 0, 0, 0)); err == nil && int(task.Pid) != os.Getppid() {
+		return errors.New("the task has ended")
+	}
+	return err
+}
+
 func (w worker) logs() mps.Logs {
-	cwd, _ := os.Readlink(fmt.Sprintf("/proc/%d/cwd", os.Getppid())) // without it, a relative path fails with a warning
-	return mps.Logs{Asked: w.env[mps.LogsVar], Cwd: cwd, Name: fmt.Sprintf("mps.%d.%s.%s", w.step.Job, w.step.Name(), w.node)}
+	tasks, _ := os.Readlink(fmt.Sprintf("/proc/%d/cwd", os.Getppid()))
+	return mps.Logs{Asked: w.env[mps.LogsVar], Cwd: tasks, Name: fmt.Sprintf("mps.%d.%s.%s", w.step.Job, w.step.Name(), w.node)}
 }

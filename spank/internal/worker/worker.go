@@ -43,7 +43,7 @@ func Serve(words []string, out io.Writer, root string, driver func(cmode.Setting
 	case "step":
 		w.serveStep(socketOf(out))
 	case "child":
-		w.startDaemon(socketOf(out))
+		w.holdDaemon(socketOf(out))
 	case "check":
 		hook.deadline(checkDeadline)
 		hook.verdict(hook.report(w.checkSubmission(hook)))

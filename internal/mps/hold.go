@@ -1,0 +1,128 @@
+package mps
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"gpu_cmode/internal/rundir"
+	"gpu_cmode/internal/timed"
+)
+
+// This file runs in the helper that a task starts. The helper has the job's mounts, its clock
+// stops while the job is suspended, and it dies with the task.
+
+// Order is what a step asks of its helper.
+type Order struct {
+	// Daemon is the one to start, unless the job has one. Its Dir is the step's folder.
+	Daemon
+	Logs Logs
+	// ByOldWorker is for a worker of 8fd4790 or before. That one keeps the lock on the records
+	// meanwhile, counts failures itself, and names a running daemon only if it holds it already.
+	ByOldWorker bool
+}
+
+// Started is a daemon that answers.
+type Started struct {
+	Daemon  `json:"daemon"`
+	Warning string `json:"warning,omitempty"` // for the user
+}
+
+// ErrPartly refuses a task that has GPUs of a daemon, and others too.
+var ErrPartly = errors.New("the job's MPS daemon has only some of the task's GPUs: " +
+	"use mps on the same GPUs as the job's other steps, or wait until they have ended")
+
+// Hold makes a step a holder of the job's daemon on its GPUs, which it starts if there is none.
+// With an error, it returns the daemon as far as it has got.
+func (k *Keeper) Hold(ctx context.Context, order Order) (Started, error) {
+	if order.UID == 0 {
+		return Started{}, errors.New("a daemon of root's would serve every user: submit the job as another user")
+	}
+	if order.PID != 0 {
+		return k.greet(ctx, order.Daemon, order.Logs)
+	}
+	for {
+		joined, doneStarting, err := k.joinOrReserve(ctx, order, order.Devices())
+		switch {
+		case joined != nil:
+			return k.greet(ctx, *joined, order.Logs)
+		case err == nil:
+			defer doneStarting()
+			return k.startFirst(ctx, order)
+		case !errors.Is(err, rundir.ErrBusy):
+			return Started{}, err
+		}
+		unlock, err := k.lock(ctx, startLock, order.Devices())
+		if err != nil {
+			return Started{}, fmt.Errorf("%w: another step is still starting or stopping it", err)
+		}
+		unlock()
+	}
+}
+
+// joinOrReserve copies the record of the job's daemon into the step's folder. If there is no daemon
+// it takes startLock, or returns rundir.ErrBusy. Meanwhile it has recordsLock on the given devices.
+func (k *Keeper) joinOrReserve(ctx context.Context, order Order, devices []int) (joined *Daemon, doneStarting func(), err error) {
+	unlock := func() {}
+	if !order.ByOldWorker {
+		if unlock, err = k.lock(ctx, recordsLock, devices); err != nil {
+			return nil, nil, fmt.Errorf("cannot lock the MPS daemon's records: %w", err)
+		}
+	}
+	defer unlock()
+	// The lock comes first. Otherwise a start could finish between our look and our lock.
+	doneStarting, busy := k.lockWith(rundir.TryLock, startLock, order.Devices())
+	all, err := k.held(k.Dir.StepsOf(order.Job()), order.Devices())
+	if err == nil && len(all) == 0 {
+		return nil, doneStarting, busy
+	}
+	if busy == nil {
+		doneStarting()
+	}
+	switch {
+	case err != nil:
+		return nil, nil, err
+	case !all[0].HasAll(order.Devices()):
+		return nil, nil, ErrPartly
+	case !order.ByOldWorker && !slices.Equal(devices, all[0].Devices()):
+		unlock() // another task of this step may have the daemon's other GPUs, and write the same file
+		return k.joinOrReserve(ctx, order, all[0].Devices())
+	}
+	daemon := all[0].Daemon
+	daemon.Dir = order.Dir
+	if err := daemon.Save(); err != nil {
+		return nil, nil, err
+	}
+	return &daemon, nil, nil
+}
+
+// greet checks that a daemon which the step has joined answers.
+func (k *Keeper) greet(ctx context.Context, d Daemon, logs Logs) (Started, error) {
+	joined := Started{Daemon: d}
+	if d.tell(ctx, areYouThere, "", k.NvidiaPath) != nil {
+		return joined, errors.New("the job's MPS daemon runs, but does not answer: submit the job again")
+	}
+	if logs.Asked != "" && logs.Asked != d.Logs {
+		joined.Warning = LogsVar + " has no effect, since the job's MPS daemon runs already: set it before you submit the job"
+	}
+	return joined, nil
+}
+
+// startFirst starts a daemon on GPUs where no step holds one. It needs startLock.
+func (k *Keeper) startFirst(ctx context.Context, order Order) (Started, error) {
+	// A step that was killed may have left a daemon here, whose server would keep ours from the GPU.
+	copies, _ := k.copiesIn(k.Dir.StepsOf(order.Job())) // joinOrReserve has read them all
+	for _, left := range copies {
+		if left.hasAny(order.Devices()) {
+			if err := k.stop(timed.Left(ctx)/2, left, []Daemon{left}); err != nil {
+				return Started{}, left.notStopped(err)
+			}
+		}
+	}
+	started, err := k.start(ctx, order)
+	if started.PID != 0 && !order.ByOldWorker { // else no daemon has been tried
+		k.countStart(order.Daemon, err == nil)
+	}
+	return started, err
+}

@@ -1,0 +1,137 @@
+package mps
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/rundir"
+	"gpu_cmode/internal/timed"
+)
+
+// This file says when a daemon stops: once no live step holds it.
+
+// LeftOn returns those of the ended steps that still have a daemon on a GPU that is wanted.
+func (k *Keeper) LeftOn(wanted func(GPU) bool) []string {
+	return slices.DeleteFunc(k.Dir.Steps(), func(step string) bool {
+		if k.IsLive(step) {
+			return true
+		}
+		copies, _ := List(k.Dir.Step(step)) // the epilog reports that
+		return !slices.ContainsFunc(copies, func(d Daemon) bool { return slices.ContainsFunc(d.GPUs, wanted) })
+	})
+}
+
+// Release ends the holds of steps that have ended. A daemon that has died under one is no failure of the node.
+func (k *Keeper) Release(steps []string) (deaths, failures []error) {
+	var copies []Daemon
+	for _, step := range slices.Compact(slices.Sorted(slices.Values(steps))) {
+		if k.Dir.Check() == nil {
+			recorded, err := List(k.Dir.Step(step))
+			if copies = append(copies, recorded...); err != nil {
+				failures = append(failures, err)
+			}
+		}
+		copies = append(copies, k.rememberedFor(step)...)
+	}
+	if len(copies) == 0 {
+		return nil, failures
+	}
+	ctx, stop := timed.Limit(k.StopLimit, fmt.Errorf("it did not end within %gs", k.StopLimit.Seconds()))
+	defer stop()
+	var daemons []Daemon
+	var calls []*timed.Call[bool]
+	for _, d := range copies {
+		if !slices.ContainsFunc(daemons, d.isSame) {
+			its := slices.DeleteFunc(slices.Clone(copies), func(other Daemon) bool { return !d.isSame(other) })
+			daemons, calls = append(daemons, d), append(calls, timed.Start(func() (bool, error) { return k.releaseDaemon(its) }))
+		}
+	}
+	for i, d := range daemons {
+		died, err := calls[i].Wait(ctx)
+		if err != nil {
+			failures = append(failures, d.notStopped(err))
+		}
+		if died {
+			deaths = append(deaths, fmt.Errorf("the MPS daemon of job %d on %s has died, so programs that started since have not used MPS: "+
+				"its logs may say why, and are kept if the job sets %s", d.Job(), strings.Join(fence.Paths(d.Devices()), ", "), LogsVar))
+		}
+	}
+	return deaths, failures
+}
+
+func (d Daemon) notStopped(cause error) error {
+	return fmt.Errorf("cannot stop an MPS daemon: process %d with %s: %w", d.PID, d.Folder, cause)
+}
+
+// releaseDaemon removes copies of one daemon's record, and stops the daemon if no live step has another.
+func (k *Keeper) releaseDaemon(ours []Daemon) (died bool, err error) {
+	d := ours[0]
+	died = d.HasDied()
+	left, err := k.endHolds(ours)
+	if err != nil || len(left) == 0 {
+		return died, err
+	}
+	// Without the lock, another process is stopping this daemon too, which does no harm.
+	if unlock, err := k.lockWith(rundir.TryLock, startLock, d.Devices()); err == nil {
+		defer unlock()
+	}
+	return died, k.stop(k.StopLimit, d, left)
+}
+
+// endHolds removes our copies if another step holds the daemon. If none does, it closes the daemon
+// to new steps, and returns all the copies, which must stay until the daemon has stopped.
+func (k *Keeper) endHolds(ours []Daemon) (left []Daemon, err error) {
+	d := ours[0]
+	if unlock, err := k.lockWith(rundir.Lock, recordsLock, d.Devices()); err == nil {
+		defer unlock() // after an error, no step can take the lock and join either
+	}
+	var unreadable error
+	for _, step := range k.Dir.StepsOf(d.Job()) {
+		copied, err := d.CopyIn(k.Dir.Step(step))
+		switch {
+		case err != nil && k.IsLive(step):
+			unreadable = err // that step may hold it
+		case copied != nil && k.isHold(*copied):
+			return nil, removeRecords(ours)
+		case copied != nil:
+			left = append(left, *copied)
+		}
+	}
+	if unreadable != nil {
+		return nil, unreadable
+	}
+	// Our own step is live for all other processes until its release is over.
+	for _, copied := range left {
+		copied.Closed = true
+		_ = copied.Save() // where this fails, so would a step that joins
+	}
+	return append(left, d), nil
+}
+
+// stop ends a daemon that no step holds, and then removes these copies of its record.
+func (k *Keeper) stop(limit time.Duration, d Daemon, copies []Daemon) error {
+	if err := d.Stop(limit, k.NvidiaPath, k.Log); err != nil {
+		return err
+	}
+	return removeRecords(copies)
+}
+
+func removeRecords(copies []Daemon) (first error) {
+	for _, copied := range copies {
+		first = cmp.Or(first, copied.RemoveRecord())
+	}
+	return first
+}
+
+// Mend is Release where no user is left to tell.
+func (k *Keeper) Mend(steps []string) (failures []error) {
+	deaths, failures := k.Release(steps)
+	for _, death := range deaths {
+		k.Log(death.Error())
+	}
+	return failures
+}
