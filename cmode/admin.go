@@ -55,7 +55,7 @@ func (n *Node) Status() ([]Status, error) {
 
 // status meets what a launch would: the GPU's lock, its record, the driver and its daemons.
 func (n *Node) status(card GPU) Status {
-	unlock, err := rundir.LockIfUsed(n.recordPath(card.Device))
+	unlock, err := n.lockGPU(card.Device, rundir.LockIfUsed)
 	if err != nil {
 		return Status{Err: err}
 	}
@@ -141,7 +141,7 @@ func (n *Node) eachGPU(work func(GPU) Status) ([]Status, error) {
 		}
 		s.GPU, s.Path = card, fence.Path(card.Device)
 		if err := cmp.Or(late, s.Err); err != nil {
-			s.Err = fmt.Errorf("%s: %w", s.Path, err)
+			s.Err = fmt.Errorf("%s: %w", s.Path, n.blame(s.Path, err))
 		}
 		all = append(all, s)
 	}

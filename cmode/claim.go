@@ -29,7 +29,7 @@ func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn 
 	records, gpus := make([]*record, len(devices)), make([]gpuState, len(devices))
 	for i, device := range devices {
 		workingOn(fence.Path(device))
-		unlock, err := rundir.Lock(n.recordPath(device))
+		unlock, err := n.lockGPU(device, rundir.Lock)
 		if err != nil {
 			return "", err
 		}

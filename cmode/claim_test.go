@@ -182,7 +182,7 @@ func TestLocksAreTakenInDeviceOrderWhateverTheDriversOrder(t *testing.T) {
 	defer s.die()
 	first := h.lock(0)
 	defer runtime.KeepAlive(first)
-	assert.ErrorContains(t, s.claim(cmode.Shared, 0, 1), "cannot set /dev/nvidia0")
+	assert.ErrorContains(t, s.claim(cmode.Shared, 0, 1), "cannot set /dev/nvidia0 to shared: another process has kept the GPU locked for 1s")
 	assert.NotNil(t, h.lock(1), "the claim holds GPU 1 while it waits for GPU 0")
 }
 
@@ -194,7 +194,7 @@ func TestWaitsAtAnEndStayInsideSlurmsLimits(t *testing.T) {
 	h.failOn("SetMode", hang)
 	assert.ErrorContains(t, errors.Join(s.end()...), "within 0.4s")
 	failures, _ := h.epilog(1)
-	assert.ErrorContains(t, errors.Join(failures...), "within 0.8s")
+	assert.ErrorContains(t, errors.Join(failures...), "locked for 0.8s")
 	start, release, mend := h.node().Deadlines()
 	assert.Equal(t, []time.Duration{3603 * time.Second, 450 * time.Millisecond, 900 * time.Millisecond}, []time.Duration{start, release, mend})
 }

@@ -190,7 +190,7 @@ func (n *Node) startGroup(ctx context.Context, req stepRequest, g group, tasks T
 	}).Wait(ctx)
 	if err != nil {
 		path := subject.Load().(string)
-		return refusal(req.request, path, err)
+		return refusal(req.request, path, n.blame(path, err))
 	}
 
 	result.Got, result.InForce = Request{Mode: mode, MPS: req.request.MPS}, len(devices) > 0 && mode != ""

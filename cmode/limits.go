@@ -2,9 +2,11 @@ package cmode
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
+	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/slurmconf"
 	"gpu_cmode/internal/timed"
 )
@@ -61,7 +63,6 @@ func (n *Node) Deadlines() (start, release, mend time.Duration) {
 	return n.limits.full.deadline(), n.limits.end.deadline(), n.limits.epilog.deadline()
 }
 
-// lateError is also for the wait for a GPU's lock: only the driver keeps a holder that long.
 type lateError time.Duration
 
 func (e lateError) Error() string {
@@ -69,3 +70,26 @@ func (e lateError) Error() string {
 }
 
 func (lateError) Unwrap() error { return context.DeadlineExceeded }
+
+// lockedError is lateError where we never got as far as the driver.
+type lockedError struct{ lateError }
+
+func (e lockedError) Error() string {
+	return fmt.Sprintf("another process has kept the GPU locked for %gs", time.Duration(e.lateError).Seconds())
+}
+
+// lockGPU takes a GPU's lock in one of rundir's ways, and lets blame see the wait.
+func (n *Node) lockGPU(device int, lock func(path string) (func(), error)) (unlock func(), err error) {
+	n.waiting.Store(fence.Path(device), true)
+	defer n.waiting.Delete(fence.Path(device))
+	return lock(n.recordPath(device))
+}
+
+// blame corrects the error of work on a GPU that has run out of time while it waited for the lock.
+func (n *Node) blame(path string, err error) error {
+	var late lateError
+	if _, waits := n.waiting.Load(path); waits && errors.As(err, &late) {
+		return lockedError{late}
+	}
+	return err
+}

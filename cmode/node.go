@@ -28,6 +28,7 @@ type Node struct {
 	write  func(path string, content rundir.Content) error
 	remove func(path string) error
 
+	waiting sync.Map // the paths of the GPUs for whose lock we wait
 	indices sync.Map // by device number, the index at which the driver last named it
 	memory  memory
 }

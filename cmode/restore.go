@@ -91,7 +91,7 @@ func (n *Node) lockRecord(device int, ifFree bool) (r *record, unlock func(), er
 		lock = rundir.TryLock
 	}
 	if err = n.dir.Create(); err == nil {
-		unlock, err = lock(n.recordPath(device))
+		unlock, err = n.lockGPU(device, lock)
 	}
 	if err != nil {
 		return nil, func() {}, err
@@ -118,7 +118,8 @@ func (n *Node) startRestoring(gpus []selected) (wait func(context.Context) []err
 	return func(ctx context.Context) (failures []error) {
 		for i, gpu := range gpus {
 			if _, err := calls[i].Wait(ctx); err != nil {
-				failures = append(failures, fmt.Errorf("cannot restore %s to %s: %w", fence.Path(gpu.device), gpu.want, err))
+				path := fence.Path(gpu.device)
+				failures = append(failures, fmt.Errorf("cannot restore %s to %s: %w", path, gpu.want, n.blame(path, err)))
 			}
 		}
 		n.sweep()

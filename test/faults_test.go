@@ -143,7 +143,7 @@ func TestLockOfAWorkerStuckBeyondSIGKILLIsNeverBroken(t *testing.T) {
 	r.OK("srun -w n1 --gres gpu:1 --gpu_cmode=shared true")
 	defer lockGPU(t, r)()
 
-	assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to shared: the driver did not answer within " + timeout},
+	assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to shared: another process has kept the GPU locked for " + timeout},
 		r.Refused("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q"))
 	occupant := r.Hold("bob", "b", "srun -w n1 --gres gpu:1 hold b")
 	r.Prints("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q", shared)
