@@ -51,6 +51,10 @@ bool wait_for(int fd, short events, int *ms_left);
 bool send_line(int to, const char *line, int fd, int *ms_left);
 ssize_t receive_line(int from, char line[MAX_LINE], int *fd, int flags);
 
+/* daemon.c */
+void note_cwd_of_tasks(void);
+void describe_task(FILE *words, struct hook h);
+
 /* help.c */
 void help_modes(struct hook h, char text[MAX_HELP]);
 void help_usage(struct hook h, char text[MAX_HELP]);

@@ -87,6 +87,8 @@ void step_begin(struct hook h)
 	step.active = step.asked || inherits_our_daemon(h) || (may_have_gpu(h, id) && (job_has_daemon(h) || any_step_ended()));
 	if (step.active)
 		open_sockets();
+	if (step.asked && has_var(h, "CUDA_MPS_LOG_DIRECTORY"))
+		note_cwd_of_tasks();
 }
 
 static void start_step_worker(struct hook h)

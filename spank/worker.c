@@ -51,6 +51,8 @@ pid_t start_worker(struct hook h, const char *verb, int fd)
 	if (out) {
 		fprintf(out, "%s%c%s%c%s%chook=2%c", loader.dli_fname, 0, plugin.dli_fname, 0, verb, 0, 0);
 		describe(out, h);
+		if (!strcmp(verb, "child"))
+			describe_task(out, h);
 		if (!(ferror(out) | fclose(out)))
 			err = spawn(&pid, words, size, fd);
 	}

@@ -135,6 +135,15 @@ func TestMPSLogsGoWhereTheJobSaysAndStay(t *testing.T) {
 	r.OK(srun + "true")
 }
 
+func TestRelativeMPSLogFolderIsInTheTasksFolderAlsoInsideAContainer(t *testing.T) {
+	forEach(t, "job_container contain_spank pid_namespace", func(t *testing.T, r *rig.Rig) {
+		withMPS(r).OK("mkdir other")
+		assert.Empty(t, r.Batch("CUDA_MPS_LOG_DIRECTORY=logs sbatch --gres gpu:1 --gpu_cmode=mps", "true"))
+		r.OK("CUDA_MPS_LOG_DIRECTORY=logs srun --chdir=$PWD/other --gres gpu:1 --gpu_cmode=mps true")
+		r.Prints("ls logs/*/control.log other/logs/*/control.log | wc -l", "2")
+	})
+}
+
 func TestDeathOfAnMPSDaemonIsReportedAndItsCuresWork(t *testing.T) {
 	r := withMPS(rig.Usual(t))
 	job := r.OK("sbatch --parsable -o out -w n1 --gres gpu:1 --gpu_cmode=mps --wrap 'hold script'")

@@ -18,6 +18,7 @@ type Order struct {
 	// Daemon is the one to start, unless the job has one. Its Dir is the step's folder.
 	Daemon
 	Logs Logs
+	CPUs string // the job's on this node, as in "0-3,8"; empty if Slurm does not say
 	// ByOldWorker is for a worker of 8fd4790 or before. That one keeps the lock on the records
 	// meanwhile, counts failures itself, and names a running daemon only if it holds it already.
 	ByOldWorker bool

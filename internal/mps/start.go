@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -32,7 +33,7 @@ func (k *Keeper) start(ctx context.Context, order Order) (Started, error) {
 	if err := d.Save(); err != nil {
 		return Started{Daemon: d}, err
 	}
-	if d, err = k.launch(ctx, d, programs, logs); err != nil && d.kill(time.Second, nil, "", func(string) {}) == nil {
+	if d, err = k.launch(ctx, d, programs, logs, order.CPUs); err != nil && d.kill(time.Second, nil, "", func(string) {}) == nil {
 		_ = d.RemoveRecord() // if either fails, the record stays for the release
 	}
 	return Started{d, warning}, err
@@ -54,7 +55,7 @@ func (d *Daemon) makeFolders() (*os.File, error) {
 }
 
 // launch returns the daemon as far as it has got, also with an error.
-func (k *Keeper) launch(ctx context.Context, d Daemon, programs programs, logs string) (Daemon, error) {
+func (k *Keeper) launch(ctx context.Context, d Daemon, programs programs, logs, cpus string) (Daemon, error) {
 	output, err := d.makeFolders()
 	if err != nil {
 		return d, err
@@ -80,6 +81,8 @@ func (k *Keeper) launch(ctx context.Context, d Daemon, programs programs, logs s
 	if err := d.enterCgroups(); err != nil {
 		return d, err
 	}
+	// Our own CPUs are the task's, and a rank may spin there. With no list, this fails and the daemon keeps those.
+	_ = unix.SchedSetaffinity(d.PID, parseCPUs(cpus))
 	_, _ = io.WriteString(gate, "\n") // if the shell has died, Wait says so
 
 	if err := d.awaitAnswer(ctx, cmd, programs); err != nil {
@@ -87,6 +90,21 @@ func (k *Keeper) launch(ctx context.Context, d Daemon, programs programs, logs s
 	}
 	d.Closed = false
 	return d, d.Save()
+}
+
+// parseCPUs reads a list such as "0-3,8".
+func parseCPUs(list string) *unix.CPUSet {
+	var set unix.CPUSet
+	for item := range strings.SplitSeq(list, ",") {
+		first, last := 0, -1
+		if count, _ := fmt.Sscanf(item, "%d-%d", &first, &last); count == 1 {
+			last = first
+		}
+		for cpu := first; cpu <= last; cpu++ {
+			set.Set(cpu)
+		}
+	}
+	return &set
 }
 
 func (d Daemon) awaitAnswer(ctx context.Context, cmd *exec.Cmd, programs programs) error {

@@ -67,7 +67,7 @@ func (w worker) holdDaemon(step socket) {
 		dir := rundir.Under(w.root)
 		keeper := mps.Keeper{Dir: dir, IsLive: dir.IsLive, NvidiaPath: w.settings.NvidiaPath, Log: (&reply{out: step}).log}
 		order.User = w.user
-		answer.Started, err = keeper.Hold(ctx, mps.Order{Daemon: order.Daemon, Logs: w.logs(), ByOldWorker: !order.TakesLock})
+		answer.Started, err = keeper.Hold(ctx, mps.Order{Daemon: order.Daemon, Logs: w.logs(), CPUs: w.cpus, ByOldWorker: !order.TakesLock})
 	}
 	if err != nil {
 		answer.Error = err.Error()
@@ -87,6 +87,7 @@ func dieWithTask(step socket) error {
 }
 
 func (w worker) logs() mps.Logs {
+	// An earlier hook sends no cwd. Without any, a relative path fails with a warning.
 	tasks, _ := os.Readlink(fmt.Sprintf("/proc/%d/cwd", os.Getppid()))
-	return mps.Logs{Asked: w.env[mps.LogsVar], Cwd: tasks, Name: fmt.Sprintf("mps.%d.%s.%s", w.step.Job, w.step.Name(), w.node)}
+	return mps.Logs{Asked: w.env[mps.LogsVar], Cwd: cmp.Or(w.cwd, tasks), Name: fmt.Sprintf("mps.%d.%s.%s", w.step.Job, w.step.Name(), w.node)}
 }

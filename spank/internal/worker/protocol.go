@@ -30,6 +30,8 @@ type request struct {
 	args   []string          // from plugstack.conf
 	env    map[string]string // the few variables that matter
 
+	cwd, cpus string // the task's working folder and the job's CPUs, for an MPS daemon
+
 	option  *string // the option's value, if it was given
 	earlier *string // the request of a heterogeneous job's previous component
 }
@@ -63,6 +65,10 @@ func parse(words []string) (request, error) {
 			r.node = value
 		case "array":
 			r.array = value
+		case "cwd":
+			r.cwd = value
+		case "cpus":
+			r.cpus = value
 		case "client":
 			r.client = value
 		case "arg":
