@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -28,6 +29,8 @@ type Status struct {
 	Daemon *mps.Daemon // the one that serves it, if any
 	// DaemonDied says that Daemon has died under the steps that hold it.
 	DaemonDied bool
+	// DaemonSilent says that it runs, but does not answer.
+	DaemonSilent bool
 	// Warning is about MPS daemons that keep failing to start on it.
 	Warning string
 }
@@ -65,11 +68,12 @@ func (n *Node) status(card GPU) Status {
 	}
 	unlock()
 
-	daemon := n.daemons.Status(card.Device)
+	// It waits only briefly: a user can stop a daemon, and must not make the node look hung.
+	daemon := n.daemons.Status(card.Device, min(n.limits.full.work/2, 3*time.Second))
 	if daemon.Held != nil {
-		s.Daemon, s.DaemonDied = &daemon.Daemon, daemon.Died
+		s.Daemon, s.DaemonDied, s.DaemonSilent = &daemon.Daemon, daemon.Died, daemon.Silent
 	}
-	s.Err, s.Warning = cmp.Or(err, s.Err), daemon.Warning
+	s.Err, s.Warning = cmp.Or(err, s.Err, daemon.Err), daemon.Warning
 	return s
 }
 

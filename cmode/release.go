@@ -46,7 +46,8 @@ func (n *Node) Release(step Step) (failures []error) {
 	return slices.Concat(failures, deaths, notStopped, n.startRestoring(gpus)(ctx))
 }
 
-// Mend is a job's epilog: it puts back every GPU that has a dead claim, whoever's it was.
+// Mend is a job's epilog: it stops that job's MPS daemons, or with job 0 those of any, and puts
+// back every GPU that has a dead claim, whoever's it was.
 // It returns an error for each GPU that it could not, and says whether to drain the node.
 //
 // Where the driver last hung over another job's claim, Mend tries again but does not wait.
@@ -61,7 +62,7 @@ func (n *Node) Mend(job uint32) (failures []error, drain bool, background func()
 	if err != nil {
 		return []error{err}, false, nil
 	}
-	failures = n.daemons.Mend(n.endedSteps())
+	failures = n.daemons.Mend(n.daemons.LeftAfter(job))
 
 	var now, later []selected
 	for _, device := range devices {

@@ -109,10 +109,11 @@ func TestPromiseFailedRestoreIsRetriedByLaterEpilogs(t *testing.T) {
 		r.AllEnded()
 		assert.Equal(t, before+3, logged(), "the release, its epilog and the next epilog")
 		assert.Equal(t, "idle idle", r.NodeStates())
+		agree(t, r.Rig, inTheWay)
 
 		r.N1.Faults()
 		r.OK("srun -w n1 true")
-		r.AllEnded()
+		agree(t, r.Rig, healthy)
 		assert.Equal(t, "EEEE", r.N1.Modes())
 	})
 }
@@ -142,6 +143,7 @@ func TestLockOfAWorkerStuckBeyondSIGKILLIsNeverBroken(t *testing.T) {
 	r.Plugstack("required gpu_cmode.so timeout=" + timeout)
 	r.OK("srun -w n1 --gres gpu:1 --gpu_cmode=shared true")
 	defer lockGPU(t, r)()
+	agree(t, r, inTheWay)
 
 	assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to shared: another process has kept the GPU locked for " + timeout},
 		r.Refused("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q"))
@@ -194,7 +196,7 @@ func TestUnreadableRecordNamesTheFileAndTheWayOut(t *testing.T) {
 				"; once no job uses the GPU, remove the file and run gpu-cmode reset"},
 				r.Refused("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q"))
 			r.Prints("srun -w n1 --gres gpu:1 $Q", exclusive)
-			r.AllEnded()
+			agree(t, r.Rig, inTheWay)
 			r.Admin(r.N1, "rm /run/gpu_cmode/gpu0 && gpu-cmode reset")
 		}
 		r.Admin(r.N1, `echo '{"vers' >/run/gpu_cmode/gpu0.new`)

@@ -35,6 +35,7 @@ func TestPromiseNoDaemonOutlivesItsJob(t *testing.T) {
 			r.AllEnded()
 			assert.Empty(t, r.N1.Traces(), name)
 			r.N1.MPSFault("")
+			agree(t, r, healthy)
 		}
 	})
 }

@@ -118,6 +118,7 @@ func TestPromiseEpilogMendsAfterSlurmstepdAndItsWorkerAreKilled(t *testing.T) {
 		r.AllEnded()
 		assert.Equal(t, "EEEE", r.N1.Modes())
 		assert.Contains(t, r.N1.Log(), "gpu_cmode: end of job "+job+" step batch (alice): GPU-n1-1 (/dev/nvidia1): prohibited -> exclusive")
+		agree(t, r, healthy)
 		r.Continue("a")
 		r.Until("the orphan has ended", func() bool { return r.N1.Root("pgrep hold").Code == 1 })
 	})

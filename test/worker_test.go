@@ -52,7 +52,7 @@ func TestPromiseKilledWorkerEndsNoClaim(t *testing.T) {
 		job := r.Hold("alice", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=shared bash -c 'hold a; $Q'")
 		kill(r, r.N1.Workers()...)
 		r.OK("srun -w n1 --gres gpu:1 --gpu_cmode=prohibited true")
-		r.Settled()
+		agree(t, r, healthy)
 		assert.Empty(t, r.Admin(r.N1, "gpu-cmode reset"))
 		assert.Equal(t, cluster.Result{Out: shared}, job.Finish())
 		assert.Equal(t, "EEEE", r.N1.Modes())

@@ -68,6 +68,17 @@ func status(o options) []error {
 	return faults
 }
 
+// daemonTrouble returns what is wrong with the daemon that a running job has on a GPU, or "".
+func daemonTrouble(gpu cmode.Status) string {
+	switch {
+	case gpu.DaemonDied:
+		return "has died"
+	case gpu.DaemonSilent:
+		return "does not answer"
+	}
+	return ""
+}
+
 func wrongMode(gpu cmode.Status) bool {
 	return gpu.Mode != "" && gpu.Expected != "" && gpu.Mode != gpu.Expected
 }
@@ -82,8 +93,11 @@ func printTable(gpus []cmode.Status) error {
 		} else if wrongMode(gpu) {
 			mode += " (! should be " + string(gpu.Expected) + ")"
 		}
-		if gpu.DaemonDied {
-			mode += fmt.Sprintf(", mps (! pid %d has died)", gpu.Daemon.PID)
+		if gpu.Err != nil {
+			mode += " (! fault)"
+		}
+		if trouble := daemonTrouble(gpu); trouble != "" {
+			mode += fmt.Sprintf(", mps (! pid %d %s)", gpu.Daemon.PID, trouble)
 		} else if gpu.Daemon != nil {
 			mode += fmt.Sprintf(", mps (pid %d)", gpu.Daemon.PID)
 		}
@@ -104,13 +118,13 @@ func printJSON(gpus []cmode.Status) error {
 	for _, gpu := range gpus {
 		entry := gpuJSON{
 			Device: gpu.Path, UUID: gpu.UUID, MIG: gpu.MIG, Mode: gpu.Mode, Expected: gpu.Expected,
-			OK: gpu.Err == nil && !wrongMode(gpu), Holders: []holderJSON{},
+			OK: gpu.Err == nil && !wrongMode(gpu) && daemonTrouble(gpu) == "", Holders: []holderJSON{},
 		}
 		if gpu.Err != nil {
 			entry.Error = gpu.Err.Error()
 		}
 		if gpu.Daemon != nil {
-			entry.MPS = &mpsJSON{gpu.Daemon.PID, gpu.Daemon.Pipes(), !gpu.DaemonDied}
+			entry.MPS = &mpsJSON{gpu.Daemon.PID, gpu.Daemon.Pipes(), daemonTrouble(gpu) == ""}
 		}
 		for _, h := range gpu.Holders {
 			entry.Holders = append(entry.Holders, holderJSON{h.Job, h.Name(), h.User, h.Mode})

@@ -73,6 +73,9 @@ func (d Daemon) ownsPID(pid int) bool {
 	})
 }
 
+// hasProcesses reports whether the daemon, or anything that it has started, still runs.
+func (d Daemon) hasProcesses() bool { return slices.ContainsFunc(d.candidates(), d.ownsPID) }
+
 // HasDied reports whether a daemon that steps may join is gone. Its server may still run.
 func (d Daemon) HasDied() bool {
 	// Outside a job's own PID namespace, the daemon has another id.

@@ -25,6 +25,18 @@ func (k *Keeper) LeftOn(wanted func(GPU) bool) []string {
 	})
 }
 
+// LeftAfter returns the ended steps that a job's epilog releases; job 0 stands for every job. It leaves out
+// another job's daemon that still runs. That job's epilog will stop it, or has failed to, and we would only wait.
+func (k *Keeper) LeftAfter(job uint32) []string {
+	return slices.DeleteFunc(k.Dir.Steps(), func(step string) bool {
+		if k.IsLive(step) {
+			return true
+		}
+		copies, _ := List(k.Dir.Step(step))
+		return slices.ContainsFunc(copies, func(d Daemon) bool { return job != 0 && d.Job() != job && d.hasProcesses() })
+	})
+}
+
 // Release ends the holds of steps that have ended. A daemon that has died under one is no failure of the node.
 func (k *Keeper) Release(steps []string) (deaths, failures []error) {
 	var copies []Daemon

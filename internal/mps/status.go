@@ -2,9 +2,13 @@ package mps
 
 import (
 	"cmp"
+	"context"
 	"fmt"
+	"slices"
+	"time"
 
 	"gpu_cmode/internal/rundir"
+	"gpu_cmode/internal/timed"
 )
 
 // This file is for the command gpu-cmode. None of it runs for a job.
@@ -12,15 +16,40 @@ import (
 // Status is what an administrator should know of MPS on one GPU.
 type Status struct {
 	*Held          // the daemon that serves it, or nil
+	Silent  bool   // that daemon runs, but does not answer
+	Err     error  // a daemon that no step holds is in the way
 	Warning string // daemons keep failing to start
 }
 
-func (k *Keeper) Status(device int) (s Status) {
+// Status waits for a daemon's answer no longer than patience.
+func (k *Keeper) Status(device int, patience time.Duration) (s Status) {
 	if held, _ := k.held(k.Dir.Steps(), []int{device}); len(held) > 0 { // CheckRecords reports the error
 		s.Held, held[0].Died = held[0], held[0].HasDied()
+		s.Silent = !s.Died && !k.answers(s.Daemon, patience)
+	}
+	for _, step := range k.LeftOn(func(gpu GPU) bool { return gpu.Device == device }) {
+		left, _ := List(k.Dir.Step(step))
+		for _, d := range left {
+			if slices.Contains(d.Devices(), device) && (s.Held == nil || d.Folder != s.Folder) && d.hasProcesses() {
+				s.Err = fmt.Errorf("the MPS daemon of job %d (process %d) has outlived its steps, and keeps other jobs from the GPU: "+
+					"run gpu-cmode reset, and if that cannot stop it, reboot the node", d.Job(), d.PID)
+			}
+		}
 	}
 	s.Warning = k.failureWarning(device)
 	return s
+}
+
+// answers asks a daemon what a step that joins it would, but from outside its job.
+func (k *Keeper) answers(d Daemon, patience time.Duration) bool {
+	ctx, stop := timed.Limit(patience, context.DeadlineExceeded)
+	defer stop()
+	answered, _ := timed.Start(func() (bool, error) {
+		root, done := d.rootOf(d.processes(nil))
+		defer done()
+		return d.untraceable().tell(ctx, areYouThere, root, k.NvidiaPath) == nil, nil
+	}).Wait(ctx)
+	return answered
 }
 
 // CheckRecords returns an error if one of these steps has a record that cannot be read.
