@@ -37,6 +37,49 @@ func TestPromiseJobOfTheFirstReleaseRunsThroughAnUpgrade(t *testing.T) {
 	assert.NotRegexp(t, "gpu_cmode: .*cannot", r.N1.Log()+r.N2.Log())
 }
 
+func TestPromiseOldAndNewStepsHoldAnMPSDaemonTogether(t *testing.T) {
+	t.Parallel()
+	for _, last := range []string{"old", "new"} {
+		t.Run("the "+last+" step ends last", func(t *testing.T) {
+			r := rig.Own(t, cluster.Options{Plugin: allowMPS})
+			install(r, "8fd4790.so")
+			job := allocate(r, "-w n1 --gres gpu:1")
+			srun := "srun --overlap --gpu_cmode=mps --jobid " + job + " "
+			steps := map[string]*rig.Held{"old": r.Hold("alice", "old", srun+"bash -c 'hold old; cuda-app'")}
+			install(r, "gpu_cmode.so")
+			steps["new"] = r.Hold("alice", "new", srun+"bash -c 'hold new; cuda-app'")
+			require.Len(t, r.N1.Daemons(), 1)
+			first := steps[map[string]string{"old": "new", "new": "old"}[last]].Finish()
+			second := steps[last].Finish()
+			assertServed(t, lines(first.Out, second.Out), "n1-0 n1-0", 1)
+			assert.Empty(t, first.Err+second.Err)
+			assert.Empty(t, r.N1.Traces())
+			r.OK("scancel " + job)
+		})
+	}
+}
+
+// The old worker has the daemon's lock while its helper, which is of the new release, starts or joins.
+func TestPromiseMPSStepThatIsStartingRunsThroughAnUpgrade(t *testing.T) {
+	r := rig.Own(t, cluster.Options{Plugin: allowMPS + " timeout=3600"})
+	job := allocate(r, "-w n1 --gres gpu:1")
+	var steps []*cluster.Process
+	for _, name := range []string{"starts", "joins"} {
+		install(r, "8fd4790.so")
+		r.N1.Faults("nvmlDeviceGetComputeMode 0 hang 0")
+		calls := r.N1.Calls("nvmlDeviceGetComputeMode")
+		steps = append(steps, r.Login.Start("alice", "srun --overlap --gpu_cmode=mps --jobid "+job+" cuda-app hold "+name))
+		r.Until("the old worker is in the driver", func() bool { return r.N1.Calls("nvmlDeviceGetComputeMode") > calls })
+		install(r, "gpu_cmode.so")
+		r.N1.Faults()
+		r.Reached(name)
+	}
+	r.Continue("starts")
+	r.Continue("joins")
+	assertServed(t, lines(steps[0].Wait().Out, steps[1].Wait().Out), "n1-0 n1-0", 1)
+	r.OK("scancel " + job)
+}
+
 func TestPromiseJobWithWorkersAndADaemonRunsThroughAnUpgrade(t *testing.T) {
 	t.Parallel()
 	for name, killWorkers := range map[string]bool{"its workers release": false, "new workers release": true} {

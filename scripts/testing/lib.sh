@@ -158,7 +158,7 @@ unpack_commit() {
 # every later one must understand.
 build_released() {
 	local commit tree=$build/released
-	for commit in 4fdf955 e4e811f; do
+	for commit in 4fdf955 e4e811f 8fd4790; do
 		[ ! -e "$build/$commit.so" ] || continue
 		unpack_commit $commit "$tree"
 		make --no-print-directory -s -C "$tree" VERSION=$commit CPPFLAGS="-I$root/opt/include" build/gpu_cmode.so

@@ -63,7 +63,7 @@ func run(rounds int) (err error) {
 		return err
 	}
 	fmt.Print(waiting)
-	return nil
+	return b.crowds(min(rounds, crowdRounds))
 }
 
 func (b *bench) add(name, plugstack, command string) *timing {

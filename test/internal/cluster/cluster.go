@@ -80,6 +80,11 @@ func (c *Cluster) start() (err error) {
 		if *node, err = c.boot(name); err != nil {
 			return err
 		}
+		if c.Options.Prepare != "" {
+			if err := (*node).must(c.Options.Prepare); err != nil {
+				return err
+			}
+		}
 		if err := (*node).StartSlurmd(); err != nil {
 			return err
 		}

@@ -22,6 +22,9 @@ type Options struct {
 	NoPlugin   bool
 	Lookout    bool              // plugstack.conf starts with test/standin/lookout.c
 	Namespaces string            // the clone_ns_flags of namespace/linux, as in "CLONE_NEWNS, CLONE_NEWPID"
+	CPUs       int               // each node's, if not 320
+	CgroupConf string            // more lines
+	Prepare    string            // a script that root runs on each node before slurmd starts
 	Memory     bool              // ConstrainRAMSpace=yes
 	Dynamic    bool              // n2 is not in slurm.conf
 	Commands   map[string]string // scripts on every host's PATH, from the start
@@ -105,7 +108,9 @@ func (o Options) slurmConf() string {
 		"PartitionName=all Nodes=ALL Default=YES", "PartitionName=Viz Nodes=ALL\n"), "\n")
 }
 
-func (o Options) hardware() string { return "CPUs=320 RealMemory=64000 Gres=" + o.Gres }
+func (o Options) hardware() string {
+	return fmt.Sprint("CPUs=", cmp.Or(o.CPUs, 320), " RealMemory=64000 Gres=", o.Gres)
+}
 
 func (o Options) cgroupConf() string {
 	conf := "CgroupPlugin=cgroup/v1\n"
@@ -118,5 +123,5 @@ func (o Options) cgroupConf() string {
 	if !o.Unfenced {
 		conf += "ConstrainDevices=yes\n"
 	}
-	return conf
+	return conf + o.CgroupConf
 }

@@ -159,7 +159,7 @@ func (h *Host) processes(texts ...string) (pids []string) {
 	return pids
 }
 
-// Workers returns the process ids of the plugin's workers, or of those with a word such as "step=0".
+// Workers returns the process ids of the plugin's workers, or of those with a word such as "step=0" or "child".
 func (h *Host) Workers(word ...string) []string {
 	return h.processes("gpu_cmode.so\x00", "\x00hook=", "\x00"+strings.Join(append(word, ""), "\x00"))
 }
