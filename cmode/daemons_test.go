@@ -2,6 +2,7 @@ package cmode_test
 
 import (
 	"errors"
+	"os"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -72,4 +73,16 @@ func TestTaskRunsOnlyIfItsHelperHasFoundADaemon(t *testing.T) {
 	assert.ErrorIs(t, result.Err, assert.AnError)
 	assert.Empty(t, s.end())
 	assert.Equal(t, "S", h.modes())
+}
+
+func TestSweepKeepsTheRecordOfADaemonThatWasNotStopped(t *testing.T) {
+	h := newHost(t, "", 0, 1)
+	s, other := h.begin(1, 0), h.begin(2, 0)
+	_, err := s.startMPS()
+	require.NoError(t, err)
+	s.die()
+	require.NoError(t, os.Remove(h.path("gpu0"))) // as after a restore that has worked
+	require.NoError(t, other.claim(cmode.Shared, 1))
+	require.Empty(t, other.end())
+	assert.FileExists(t, h.path("steps/"+s.folder+"/mps0"))
 }

@@ -127,3 +127,63 @@ func TestOnlyAStepsNameIsUsedInAPath(t *testing.T) {
 		assert.Equal(t, want, IsStepName(name), "%q", name)
 	}
 }
+
+func TestAllThatWeMakeIsRootsAlone(t *testing.T) {
+	defer unix.Umask(unix.Umask(0))
+	dir := created(t)
+	require.NoError(t, Write(dir.File("gpu0"), &colour{1, "red"}))
+	require.NoError(t, dir.CreateStep("7.0.1", func(*os.File) error { return nil }))
+	unlock, err := Lock(dir.File("gpu0"))
+	require.NoError(t, err)
+	unlock()
+	for _, name := range []string{"", "steps", "steps/7.0.1", "gpu0", "gpu0.lock"} {
+		info, err := os.Stat(dir.File(name))
+		require.NoError(t, err)
+		assert.Zero(t, info.Mode()&0o077, name)
+	}
+	require.NoError(t, os.Chmod(string(dir), 0o777))
+	assert.Error(t, dir.Create())
+}
+
+func TestCheckLooksAtTheRealOwnerAndParent(t *testing.T) {
+	dir := created(t)
+	require.NoError(t, os.Chmod(dir.File(".."), 0o777))
+	assert.ErrorContains(t, dir.Check(), "must be writable by root alone")
+	if os.Geteuid() != 0 {
+		t.Skip("the rest needs root, to give the folder to a user")
+	}
+	require.NoError(t, os.Chown(string(dir), 54321, 0))
+	assert.ErrorContains(t, dir.Check(), "owned by uid 54321")
+}
+
+func TestNoLinkIsFollowed(t *testing.T) {
+	dir := created(t)
+	require.NoError(t, Write(dir.File("target"), &colour{1, "red"}))
+	for _, name := range []string{"gpu0", "gpu0.new", "gpu0.lock"} {
+		require.NoError(t, os.Symlink("target", dir.File(name)))
+	}
+	_, err := Read(dir.File("gpu0"), &colour{})
+	assert.Error(t, err)
+	assert.Error(t, Write(dir.File("gpu0"), &colour{1, "red"}))
+	_, err = Lock(dir.File("gpu0"))
+	assert.Error(t, err)
+
+	require.NoError(t, os.Symlink(".", dir.Step("7.0.1")))
+	_, err = dir.OpenStep("7.0.1")
+	assert.Error(t, err)
+	require.NoError(t, os.Symlink("gpu_cmode", dir.File("../link")))
+	assert.ErrorContains(t, Dir(dir.File("../link")).Check(), "not a link")
+}
+
+func TestOnlyPlainFilesAndNumbersAreRead(t *testing.T) {
+	dir := created(t)
+	for _, name := range []string{"gpu1", "gpu01", "gpu-2", "gpu3.lock", "4", "steps/.7.0.1", "steps/7.0.1"} {
+		require.NoError(t, unix.Mkfifo(dir.File(name), 0o600))
+	}
+	numbers, err := Numbered(string(dir), "gpu")
+	require.NoError(t, err)
+	assert.Equal(t, []int{1}, numbers)
+	assert.Equal(t, []string{"7.0.1"}, dir.Steps())
+	_, err = readBytes(dir.File("gpu1"))
+	assert.Equal(t, errDamaged, err)
+}
