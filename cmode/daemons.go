@@ -33,6 +33,7 @@ func (n *Node) findDaemons(req stepRequest, g group) (mps.Holds, error) {
 func (n *Node) holdDaemon(ctx context.Context, req stepRequest, g group, tasks Tasks) (*mps.Daemon, string, error) {
 	folder, _ := req.folder() // the claim has made it
 	wanted := mps.New(n.dir.Step(folder), req.step.Job, daemonsGPUs(g.gpus), req.unfenced)
+	wanted.Named = len(g.gpus) == req.gpuCount
 	held, err := tasks.StartDaemon(g.tasks[0], wanted, timed.Left(ctx))
 	if err != nil {
 		return nil, "", err
@@ -62,7 +63,7 @@ func (n *Node) withJobsDaemon(results []Result, step Step, grant Grant, facts fe
 			})
 			// A client sees no GPU beyond its daemon's.
 			servesAll := len(gpus) >= min(len(task.Usable), len(facts.Granted))
-			if len(gpus) > 0 && !daemon.Died && (servesAll || daemon.Pipes() == grant.pipes) {
+			if len(gpus) > 0 && !daemon.Died && (servesAll || daemon.Pipes() == grant.pipes || daemon.TasksPipes() == grant.pipes) {
 				results[i].Client = daemon.Client(gpus)
 			}
 		}

@@ -80,6 +80,7 @@ func (n *Node) StartTasks(step Step, grant Grant, request Request, tasks Tasks) 
 		defer stop()
 	}
 	results = n.startGroups(ctx, choice, tasks, stepRequest{
+		gpuCount: len(facts.Granted),
 		step:     step,
 		request:  request,
 		sharedBy: sharedBy,
@@ -96,6 +97,7 @@ func (n *Node) StartTasks(step Step, grant Grant, request Request, tasks Tasks) 
 type stepRequest struct {
 	step     Step
 	request  Request
+	gpuCount int    // how many Slurm gave it
 	sharedBy string // the variable that shows other jobs may use the same GPUs
 	unfenced bool
 	folder   func() (string, error) // makes and locks the step's, at the first call

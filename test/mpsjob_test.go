@@ -155,7 +155,7 @@ func TestDeathOfAnMPSDaemonIsReportedAndItsCuresWork(t *testing.T) {
 	r.Until("the daemon has gone", func() bool { return r.N1.Daemons() == nil })
 
 	assert.Contains(t, r.Admin(r.N1, "gpu-cmode status"), "exclusive, mps (! pid "+pid+" has died)")
-	assert.Regexp(t, `pipes",\s+"ok": false`, r.Admin(r.N1, "gpu-cmode status --json"))
+	assert.Regexp(t, `gpu_cmode.\d+",\s+"ok": false`, r.Admin(r.N1, "gpu-cmode status --json"))
 	check := r.N1.Root("gpu-cmode check && gpu-cmode reset")
 	assert.Zero(t, check.Code)
 	assert.Contains(t, check.Err, "warning: /dev/nvidia0: the MPS daemon of job "+job+" has died")

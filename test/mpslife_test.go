@@ -134,7 +134,7 @@ func TestPromiseUsersFilesDecideNothingThatRootRemovesOrKills(t *testing.T) {
 	job := r.Hold("alice", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=mps bash -c 'echo $CUDA_MPS_PIPE_DIRECTORY >pipes; cuda-app hold a'")
 	// A process of the same user that only looks like the daemon's, and files that are not the daemon's.
 	r.Admin(r.N1, "mkdir -m 755 /precious; touch /precious/file")
-	setUp := r.N1.Start("alice", `set -e; export CUDA_MPS_PIPE_DIRECTORY=$(cat pipes); cd $CUDA_MPS_PIPE_DIRECTORY
+	setUp := r.N1.Start("alice", `set -e; export CUDA_MPS_PIPE_DIRECTORY=$(cat pipes); cd -P $CUDA_MPS_PIPE_DIRECTORY
 		setsid hold bystander &>/dev/null & echo $! >nvidia-cuda-mps-control.pid
 		ln -s /precious link; rm control; ln -s /precious/file control
 		mkdir -p a/b; touch a/b/c; chmod 0 a/b a .

@@ -59,6 +59,22 @@ func TestPromiseOldAndNewStepsHoldAnMPSDaemonTogether(t *testing.T) {
 	}
 }
 
+func TestPromiseMPSJobWithTheLongPathRunsThroughAnUpgrade(t *testing.T) {
+	r := rig.Own(t, cluster.Options{Plugin: allowMPS})
+	install(r, "8fd4790.so")
+	job := r.OK(`sbatch --parsable -o out -N2 --ntasks-per-node=2 --gres gpu:2 --gpu_cmode=mps --wrap '
+		srun --overlap --gpu-bind=single:1 hold ranks & hold script
+		cuda-app; srun --overlap --gpu-bind=single:1 cuda-app; env -u SLURM_GPU_CMODE srun --overlap -N1 -n1 -w n1 cuda-app
+		touch ranks.go; wait; srun --gpu-bind=single:1 cuda-app >after'`)
+	r.Until("the old release has a daemon for each GPU on n2", func() bool { return len(r.N2.Daemons()) == 2 && r.N2.Workers("child") == nil })
+	r.Reached("ranks")
+	install(r, "gpu_cmode.so")
+	r.Continue("script")
+	r.Ended(job)
+	assertServed(t, r.Read("out"), "n1-0 n1-0 n1-0 n1-1 n2-0 n2-1", 3)
+	assertServed(t, r.Read("after"), "n1-0 n1-1 n2-0 n2-1", 2)
+}
+
 // The old worker has the daemon's lock while its helper, which is of the new release, starts or joins.
 func TestPromiseMPSStepThatIsStartingRunsThroughAnUpgrade(t *testing.T) {
 	r := rig.Own(t, cluster.Options{Plugin: allowMPS + " timeout=3600"})

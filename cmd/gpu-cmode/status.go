@@ -124,7 +124,7 @@ func printJSON(gpus []cmode.Status) error {
 			entry.Error = gpu.Err.Error()
 		}
 		if gpu.Daemon != nil {
-			entry.MPS = &mpsJSON{gpu.Daemon.PID, gpu.Daemon.Pipes(), daemonTrouble(gpu) == ""}
+			entry.MPS = &mpsJSON{gpu.Daemon.PID, gpu.Daemon.TasksPipes(), daemonTrouble(gpu) == ""}
 		}
 		for _, h := range gpu.Holders {
 			entry.Holders = append(entry.Holders, holderJSON{h.Job, h.Name(), h.User, h.Mode})

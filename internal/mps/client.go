@@ -20,7 +20,7 @@ type Client struct {
 // Client returns the environment of a task that has these of the daemon's GPUs. It has UUIDs
 // only where numbers would name other GPUs, since some programs crash on them.
 func (d Daemon) Client(gpus []GPU) *Client {
-	c := &Client{Pipes: d.Pipes()}
+	c := &Client{Pipes: d.TasksPipes()}
 	if len(gpus) != len(d.GPUs) {
 		c.Visible = uuids(gpus)
 	} else if d.Unfenced {

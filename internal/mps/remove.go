@@ -19,10 +19,11 @@ func (d Daemon) removeFolder(root string) error {
 		return nil //nolint:nilerr // it is gone, or something of a user's has its name
 	}
 	defer func() { _ = top.Close() }()
+	path := fmt.Sprint("/proc/self/fd/", top.Fd())
+	err = d.removeName(path + "/..")
 	done := make(chan error)
 	crash.Go(func() { done <- d.emptyAsUser(int(top.Fd()), "pipes", "logs") })
-	err = <-done
-	path := fmt.Sprint("/proc/self/fd/", top.Fd())
+	err = cmp.Or(err, <-done)
 	for _, name := range []string{path + "/pipes", path + "/logs", path + "/output", root + d.Folder} {
 		err = cmp.Or(err, ignoreMissing(os.Remove(name)))
 	}

@@ -88,7 +88,7 @@ func (k *Keeper) launch(ctx context.Context, d Daemon, programs programs, logs, 
 	if err := d.awaitAnswer(ctx, cmd, programs); err != nil {
 		return d, fmt.Errorf("%w; %s", err, d.lastWords(programs, logs, output))
 	}
-	d.Closed = false
+	d.Closed, d.Named = false, d.Named && k.takeName(d)
 	return d, d.Save()
 }
 
