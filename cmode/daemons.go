@@ -29,6 +29,20 @@ func (n *Node) findDaemons(req stepRequest, g group) (mps.Holds, error) {
 	return n.daemons.Of(req.step.Job, devices)
 }
 
+// withOneDaemon makes one group of all the tasks. Inside a script with mps, a step so gets one daemon
+// on every node, as it does where the script runs. Daemons that have only some of its GPUs stay as they are.
+func (n *Node) withOneDaemon(groups []group, step Step, gpus fence.GPUs) []group {
+	running, _ := n.daemons.Of(step.Job, gpus.Devices()) // findDaemons reports that
+	if len(groups) == 0 || len(running) > 0 && !running[0].HasAll(gpus.Devices()) {
+		return groups
+	}
+	all := group{gpus: gpus}
+	for _, g := range groups {
+		all.tasks = append(all.tasks, g.tasks...)
+	}
+	return []group{all}
+}
+
 // holdDaemon has the first task of a group join the job's daemon, or start one. The GPUs are exclusive by now.
 func (n *Node) holdDaemon(ctx context.Context, req stepRequest, g group, tasks Tasks) (*mps.Daemon, string, error) {
 	folder, _ := req.folder() // the claim has made it

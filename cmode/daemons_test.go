@@ -2,6 +2,7 @@ package cmode_test
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"testing"
 
@@ -73,6 +74,27 @@ func TestTaskRunsOnlyIfItsHelperHasFoundADaemon(t *testing.T) {
 	assert.ErrorIs(t, result.Err, assert.AnError)
 	assert.Empty(t, s.end())
 	assert.Equal(t, "S", h.modes())
+}
+
+func TestInsideAScriptWithMPSAStepGetsOneDaemonWithTheJobsName(t *testing.T) {
+	for outer, want := range map[string][]string{"mps": {"[0 1] true"}, "shared": {"[0] false", "[1] false"}} {
+		h := newHost(t, "", 0, 1)
+		s := h.begin(1, 0)
+		s.fences = [][]int{{0}, {1}}
+		asked := make(chan string, 2)
+		s.serve = func(d mps.Daemon) (mps.Daemon, error) {
+			asked <- fmt.Sprint(d.Devices(), d.Named)
+			return d, nil
+		}
+		grant, _ := s.Grant(map[string]string{"SLURM_STEP_GPUS": "0,1", "SLURM_STEP_GPU_CMODE": outer})
+		results := s.launch(h.node(), grant, cmode.Request{Mode: cmode.Exclusive, MPS: true})
+		s.die()
+		require.Len(t, asked, len(want))
+		for range want {
+			assert.Contains(t, want, <-asked)
+		}
+		assert.Equal(t, outer == "mps", results[1].Client.Visible == "GPU-1", "each task still has only its own GPU")
+	}
 }
 
 func TestSweepKeepsTheRecordOfADaemonThatWasNotStopped(t *testing.T) {

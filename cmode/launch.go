@@ -79,7 +79,11 @@ func (n *Node) StartTasks(step Step, grant Grant, request Request, tasks Tasks) 
 		ctx, stop = limit.startOvertime()
 		defer stop()
 	}
-	results = n.startGroups(ctx, choice, tasks, stepRequest{
+	groups := groupsOf(choice)
+	if request.MPS && grant.insideMPS {
+		groups = n.withOneDaemon(groups, step, facts.OfStep(choice))
+	}
+	results = n.startGroups(ctx, choice, groups, tasks, stepRequest{
 		gpuCount: len(facts.Granted),
 		step:     step,
 		request:  request,
@@ -125,7 +129,7 @@ func (n *Node) lockFolder(step Step, tasks Tasks) (string, error) {
 	return folder, n.dir.CreateStep(folder, tasks.PassLock)
 }
 
-// group is the tasks that have the same GPUs.
+// group is the tasks that have the same GPUs, or that are to have the same MPS daemon.
 type group struct {
 	tasks    []int
 	gpus     fence.GPUs
@@ -154,8 +158,7 @@ func groupsOf(choice fence.Choice) (groups []group) {
 }
 
 // startGroups works on all groups at once, so that a GPU's fault fails only the tasks that have it.
-func (n *Node) startGroups(ctx context.Context, choice fence.Choice, tasks Tasks, req stepRequest) []Result {
-	groups := groupsOf(choice)
+func (n *Node) startGroups(ctx context.Context, choice fence.Choice, groups []group, tasks Tasks, req stepRequest) []Result {
 	calls := make([]*timed.Call[Result], len(groups))
 	for i, g := range groups {
 		calls[i] = timed.Start(func() (Result, error) { return n.startGroup(ctx, req, g, tasks), nil })

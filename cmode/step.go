@@ -63,6 +63,7 @@ type Grant struct {
 	shard     bool   // shardVar is set
 	mps       bool   // mpsVar is set
 	pipes     string // of an MPS daemon that the step has inherited
+	insideMPS bool   // the script or task that has started the step has mode mps
 }
 
 // Slurm sets these where other jobs may use the same GPU. But a job can also inherit them.
@@ -79,6 +80,8 @@ func (s Step) Grant(env map[string]string) (Grant, bool) {
 		shard: env[shardVar] != "",
 		mps:   env[mpsVar] != "",
 		pipes: env[mps.PipesVar],
+		// Unlike the other, this one is also inherited under --export=NONE.
+		insideMPS: env["SLURM_STEP_GPU_CMODE"] == mpsName,
 		// A user who adds some only makes the step's whole GPUs fewer.
 		instances: strings.Count(env["CUDA_VISIBLE_DEVICES"], "MIG-"),
 	}

@@ -62,6 +62,7 @@ void help_usage(struct hook h, char text[MAX_HELP]);
 /* request.c */
 void register_option(struct hook h);
 void keep_lua_option(struct hook h);
+void keep_outer_mode(struct hook h);
 void pass_request_on(struct hook h);
 bool has_request(struct hook h);
 bool names_partition_with_default(struct hook h);

@@ -4,6 +4,7 @@
 #define REQUEST_VAR "SLURM_GPU_CMODE"
 #define OPTION_VAR "_SLURM_SPANK_OPTION_gpu_cmode_gpu_cmode"
 #define LUA_VAR "_SLURM_SPANK_OPTION_lua_gpu_cmode"
+#define RESULT_VAR "SLURM_STEP_GPU_CMODE"
 #define NO_ELEMENT 0xfffffffeu /* Slurm's NO_VAL */
 
 /* Any of these is a request. spank/internal/worker/routes.go knows which one counts. */
@@ -22,6 +23,7 @@ static const char *const other_vars[] = {
 static bool option_given, later_component;
 static char option[MAX_VALUE + 1], lua_option[MAX_VALUE + 1];
 static char earlier[MAX_VALUE + 1]; /* the request of a heterogeneous job's previous component */
+static char outer[MAX_VALUE + 1];   /* the mode of the script or task that has started this step */
 
 static int take_option(int val, const char *text, int remote)
 {
@@ -70,6 +72,13 @@ bool job_var(struct hook h, const char *name, char value[MAX_VALUE + 1])
 void keep_lua_option(struct hook h)
 {
 	job_var(h, LUA_VAR, lua_option);
+}
+
+/* A task must not inherit the mode that another step was told, but the worker needs to know it. */
+void keep_outer_mode(struct hook h)
+{
+	job_var(h, RESULT_VAR, outer);
+	spank_unsetenv(h.sp, RESULT_VAR);
 }
 
 /* Runs on the submit host, once for each component of the job. */
@@ -175,6 +184,8 @@ void describe(FILE *words, struct hook h)
 		fprintf(words, "option=%s%c", option, 0);
 	if (later_component)
 		fprintf(words, "earlier=%s%c", earlier, 0);
+	if (*outer)
+		fprintf(words, "env=" RESULT_VAR "=%s%c", outer, 0);
 	pass_vars(words, h, request_vars(h));
 	pass_vars(words, h, other_vars);
 }

@@ -81,7 +81,7 @@ void step_begin(struct hook h)
 	if (step.is_extern) {
 		step.asked = has_note(h, "job") || has_note(h, "default");
 	} else {
-		spank_unsetenv(h.sp, "SLURM_STEP_GPU_CMODE");
+		keep_outer_mode(h);
 		step.asked = has_request(h) || has_note(h, "default") || may_have_missed_default(h, id);
 	}
 	step.active = step.asked || inherits_our_daemon(h) || (may_have_gpu(h, id) && (job_has_daemon(h) || any_step_ended()));

@@ -143,6 +143,19 @@ func (f Facts) checkListNamesGPUs(opensOnlyItsOwn bool) error {
 	return nil
 }
 
+// OfStep returns the GPUs of all the tasks. It adds those that no task is bound to, if the worker's
+// fence shows them: it has no more GPUs than Slurm gave the step, so it has just those.
+func (f Facts) OfStep(choice Choice) GPUs {
+	var devices []int
+	if len(f.Worker.Usable) <= len(f.Granted) {
+		devices = slices.Clone(f.Worker.Usable)
+	}
+	for _, task := range choice.Tasks {
+		devices = append(devices, task.GPUs.Devices()...)
+	}
+	return f.GPUs.Among(devices)
+}
+
 // Includes guesses, without the driver, whether a GPU is the step's. That is good enough for
 // a repair, which only gives a GPU the mode that it should have. The extern step has no list.
 func (f Facts) Includes(device, index int, isExtern bool) bool {

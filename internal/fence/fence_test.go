@@ -129,6 +129,20 @@ func TestWhichGPUsAreEachTasks(t *testing.T) {
 	}
 }
 
+func TestStepsGPUsAreNeverMoreThanSlurmGaveIt(t *testing.T) {
+	for name, c := range map[string]struct {
+		facts Facts
+		want  []int
+	}{
+		"one that no task is bound to": {Facts{Granted: []int{0, 1}, Worker: may(1, 3), Tasks: tasks(may(3)), GPUs: listed("1 3")}, []int{1, 3}},
+		"the worker has the job's fence": {
+			Facts{Granted: []int{0, 1}, SlurmKnows: 4, Worker: may(0, 1, 3), Tasks: tasks(may(3), may(0)), GPUs: listed("0 1 3")}, []int{0, 3}},
+		"no fence": {Facts{Granted: []int{2}, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3")}, []int{2}},
+	} {
+		assert.Equal(t, c.want, c.facts.OfStep(Choose(c.facts)).Devices(), name)
+	}
+}
+
 func TestDriverIsLeftOpenOnlyWhereItHasJustTheJobsGPUs(t *testing.T) {
 	gpus := listed("0 1 2 3")
 	assert.False(t, Choose(Facts{Granted: []int{0}, Worker: may(0), Tasks: tasks(may(0)), GPUs: gpus[:1]}).OpensOthers)
