@@ -70,17 +70,31 @@ func (n *Node) withJobsDaemon(results []Result, step Step, grant Grant, facts fe
 		return results
 	}
 	daemons, _ := n.daemons.Of(step.Job, fence.Union(facts.Tasks).Usable) // the end of the step that holds it reports that
-	for _, daemon := range daemons {
-		for i, task := range facts.Tasks {
-			gpus := slices.DeleteFunc(slices.Clone(daemon.GPUs), func(gpu mps.GPU) bool {
-				return !slices.Contains(task.Usable, gpu.Device) || (daemon.Unfenced && !slices.Contains(facts.Granted, gpu.Index))
-			})
-			// A client sees no GPU beyond its daemon's.
-			servesAll := len(gpus) >= min(len(task.Usable), len(facts.Granted))
-			if len(gpus) > 0 && !daemon.Died && (servesAll || daemon.Pipes() == grant.pipes || daemon.TasksPipes() == grant.pipes) {
-				results[i].Client = daemon.Client(gpus)
-			}
-		}
+	for i, task := range facts.Tasks {
+		results[i].Client, results[i].Notice = pickDaemon(daemons, task.Usable, facts.Granted, grant.pipes)
 	}
 	return results
+}
+
+// pickDaemon returns the daemon for a task that can use these devices. If its GPUs have daemons
+// but none can serve it, it returns a warning.
+func pickDaemon(daemons mps.Holds, usable, granted []int, inherited string) (client *mps.Client, warning string) {
+	for _, daemon := range daemons {
+		gpus := slices.DeleteFunc(slices.Clone(daemon.GPUs), func(gpu mps.GPU) bool {
+			return !slices.Contains(usable, gpu.Device) || (daemon.Unfenced && !slices.Contains(granted, gpu.Index))
+		})
+		// A client sees no GPU beyond its daemon's, so the task would lose the others.
+		servesAll := len(gpus) >= min(len(usable), len(granted))
+		switch {
+		case len(gpus) == 0:
+		case daemon.Died:
+			warning = "the job's MPS daemon has died, and CUDA may find its GPUs busy: wait until the job's other steps have ended, and then ask for shared"
+		case servesAll || daemon.TasksPipes() == inherited || daemon.Pipes() == inherited:
+			return daemon.Client(gpus), ""
+		default:
+			warning = "no MPS daemon of the job has all of this step's GPUs, so CUDA will find some busy: " +
+				"take the GPUs of one daemon, as with --gres=gpu:1, or give --gpu_cmode=mps to sbatch"
+		}
+	}
+	return nil, warning
 }

@@ -73,12 +73,14 @@ func TestMPSStepsThatStartAndEndTogetherShareOneDaemon(t *testing.T) {
 func TestStepFromASecondTerminalIsGivenTheMPSDaemonButDoesNotHoldIt(t *testing.T) {
 	forEachFencing(t, cluster.Options{Plugin: allowMPS}, func(t *testing.T, r *rig.Rig) {
 		other := r.Hold("bob", "other", "srun -w n1 --gres gpu:1 hold other")
-		job := allocate(r, "-w n1 --gres gpu:2")
-		srun := "srun --overlap --jobid " + job + " "
+		job := allocate(r, "-w n1 -n2 --gres gpu:2")
+		srun := "srun --overlap -n1 --jobid " + job + " "
 		holder := r.Hold("alice", "a", srun+"--gres gpu:1 --gpu_cmode=mps hold a")
 		starts := r.N1.Calls("nvmlInit")
 		guest := r.Hold("alice", "b", srun+"--gres gpu:1 cuda-app hold b")
-		r.Prints(srun+"--gres gpu:2 bash -c 'echo ${CUDA_MPS_PIPE_DIRECTORY-none}'", "none") // which would hide its second GPU
+		wider := r.Try(srun + "-n2 --gres gpu:2 bash -c 'echo ${CUDA_MPS_PIPE_DIRECTORY-none}'") // which would hide its second GPU
+		assert.Equal(t, lines("none", "none"), wider.Out)
+		assert.Regexp(t, "^n1: no MPS daemon of the job has all of this step's GPUs, .*--gres=gpu:1.*$", lines(rig.Messages(wider.Err)...))
 		r.Prints("CUDA_MPS_PIPE_DIRECTORY=/mine "+srun+"--gres gpu:1 printenv CUDA_MPS_PIPE_DIRECTORY", "/mine")
 		assert.Equal(t, starts, r.N1.Calls("nvmlInit"))
 		holder.Finish()
