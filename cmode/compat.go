@@ -68,6 +68,16 @@ func (n *Node) ClaimNoted(step Step) (Outcome, error) {
 	return n.Claim(step, grant, request.Mode)
 }
 
+// Note is NoteRequest for a job's own mode.
+func (n *Node) Note(job uint32, grant Grant, mode Mode) error {
+	return n.NoteRequest(job, grant, Request{Mode: mode})
+}
+
+// NoteDefault is NoteRequest for a partition's default.
+func (n *Node) NoteDefault(job uint32, grant Grant, mode Mode) error {
+	return n.NoteRequest(job, grant, Request{Mode: mode, Weak: true})
+}
+
 // Permit returns the mode that a user's text asks for, if the site allows it.
 func (s Settings) Permit(text string) (Mode, error) {
 	request, err := s.Request(text)

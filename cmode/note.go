@@ -12,6 +12,7 @@ type note struct {
 	Version int    `json:"version"`
 	Mode    Mode   `json:"mode"`
 	GPUs    string `json:"gpus"`
+	MPS     bool   `json:"mps,omitempty"`
 }
 
 // Valid implements rundir.Content.
@@ -24,20 +25,13 @@ func (n *Node) notePath(job uint32, isDefault bool) string {
 	return n.dir.File(fmt.Sprint("job", job))
 }
 
-// Note records a job-wide request. The caller must know that no other job can share the
-// GPUs of this node, since a prolog cannot tell a shard from a whole GPU.
-func (n *Node) Note(job uint32, grant Grant, mode Mode) error { return n.note(job, grant, mode, false) }
-
-// NoteDefault records the default of the partition that a job runs in.
-func (n *Node) NoteDefault(job uint32, grant Grant, mode Mode) error {
-	return n.note(job, grant, mode, true)
-}
-
-func (n *Node) note(job uint32, grant Grant, mode Mode, isDefault bool) error {
+// NoteRequest records a job's request, or its partition's default. For a request, the caller must know
+// that no other job can share the GPUs of this node, since a prolog cannot tell a shard from a whole GPU.
+func (n *Node) NoteRequest(job uint32, grant Grant, request Request) error {
 	if err := n.dir.Create(); err != nil {
 		return err
 	}
-	return n.write(n.notePath(job, isDefault), &note{rundir.Version, mode, grant.list})
+	return n.write(n.notePath(job, request.Weak), &note{rundir.Version, request.Mode, grant.list, request.MPS})
 }
 
 // Noted returns what the prolog has left for a step, if anything, with the job's GPUs.
@@ -62,5 +56,5 @@ func (n *Node) readNote(job uint32, isDefault bool) (Grant, Request, error) {
 	if readErr != nil {
 		return Grant{}, Request{}, fmt.Errorf("%w; the job's epilog removes it", readErr)
 	}
-	return Grant{list: noted.GPUs}, Request{Mode: noted.Mode, Weak: isDefault}, nil
+	return Grant{list: noted.GPUs}, Request{Mode: noted.Mode, MPS: noted.MPS, Weak: isDefault}, nil
 }

@@ -47,7 +47,9 @@ func (s *stepWorker) claimForTasks(tasks waitingTasks) (results []cmode.Result, 
 	case s.plan.refusal != nil:
 		return slices.Repeat([]cmode.Result{{Err: s.plan.refusal}}, len(tasks.sockets)), false
 	}
-	return s.gpus.StartTasks(s.step, s.plan.grant, s.plan.want, tasks)
+	want := s.plan.want
+	want.MPS = want.MPS && !isExtern(s.step) // the job-wide mode is exclusive; the daemons come with the steps
+	return s.gpus.StartTasks(s.step, s.plan.grant, want, tasks)
 }
 
 // passLock leaves the step's lock unread in slurmstepd's socket. There it lasts until the

@@ -1,0 +1,53 @@
+package test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"gpu_cmode/test/internal/cluster"
+	"gpu_cmode/test/internal/rig"
+)
+
+func TestPromiseSrunInAScriptWithMPSDoesTheSameOnEveryNode(t *testing.T) {
+	forEach(t, "cgroup job_container pid_namespace", func(t *testing.T, r *rig.Rig) {
+		withMPS(r).Write("rank", "#!/bin/bash\nPATH=/usr/bin:/cluster/bin; cuda-app >>ranks; echo $CUDA_MPS_PIPE_DIRECTORY >>pipes; hold $SLURMD_NODENAME")
+		for options, gpus := range map[string]string{
+			"--ntasks-per-node=4":               "n1-0 n1-0 n1-1 n1-1 n2-0 n2-0 n2-1 n2-1",
+			"--ntasks-per-node=2 --export=NONE": "n1-0 n1-0 n2-0 n2-0", // no rank has the second GPU
+		} {
+			out := r.Batch("sbatch -N2 --gres gpu:2 --gpu_cmode=mps "+options, `PATH=/usr/bin
+				srun --gpu-bind=single:2 ./rank &
+				until [ -e n1.up ] && [ -e n2.up ] || ! kill -0 $!; do sleep 0.1; done
+				srun --overlap -n2 --ntasks-per-node=1 /usr/bin/cuda-app; touch n1.go n2.go; wait; echo $CUDA_MPS_PIPE_DIRECTORY >>pipes`)
+			assertServed(t, out, "n1-0 n2-0", 2)
+			assertServed(t, r.Read("ranks"), gpus, 2)
+			assert.Regexp(t, `^/dev/shm/gpu_cmode\.\d+$`, r.OK("sort -u pipes; rm pipes ranks n?.up n?.go"))
+		}
+	})
+}
+
+func TestPromiseNameThatAnotherUserHasTakenHarmsNoMPSJob(t *testing.T) {
+	r := withMPS(rig.Own(t, cluster.Options{}))
+	job := allocate(r, "-w n1 --gres gpu:1")
+	name := "/dev/shm/gpu_cmode." + job
+	bobs := r.N1.Start("bob", "CUDA_MPS_PIPE_DIRECTORY="+name+" nvidia-cuda-mps-control -d &>/dev/null; ls "+name).Wait()
+	require.Contains(t, bobs.Out, "control")
+	out := r.OK("srun --gpu_cmode=mps --jobid " + job + ` bash -c 'ps -o user= -p $(cuda-app | cut -d" " -f3); echo $CUDA_MPS_PIPE_DIRECTORY'`)
+	assert.Equal(t, lines("alice", name), out)
+	after := r.N1.Start("bob", "cd "+name+".taken.*; ls; printf 'get_server_list\nquit\n' | CUDA_MPS_PIPE_DIRECTORY=$PWD nvidia-cuda-mps-control; rm -r $PWD").Wait()
+	assert.Equal(t, bobs, after, "bob's daemon has its files, and has never had a client")
+	r.OK("scancel " + job)
+}
+
+func TestLogSaysThatAJobWideClaimIsForMPS(t *testing.T) {
+	r := withMPS(rig.Usual(t))
+	job := allocate(r, "-w n1 --gres gpu:1 --gpu_cmode=mps")
+	r.Until("the claim is logged", func() bool {
+		return strings.Contains(r.N1.Log(), "job "+job+" step extern (alice): request=mps result=exclusive gpus=/dev/nvidia0")
+	})
+	r.Prints("srun --gpu_cmode=shared --jobid "+job+" $Q", shared)
+	r.OK("scancel " + job)
+}
