@@ -17,7 +17,8 @@ type gpuState struct {
 var (
 	errOverlap = errors.New("the tasks' sets of GPUs overlap but differ, and a GPU can have only one daemon: " +
 		"bind the tasks to the same GPUs, or to separate ones")
-	errServed = errors.New("the job's MPS daemon serves it: ask for mps")
+	errServed = errors.New("the job's MPS daemon serves it: ask for mps; " +
+		"to compare modes in one job, give sbatch none, and give one to each srun in turn")
 )
 
 // admit is the rule behind promise 2. It judges a claim on all of a task's GPUs together, and with

@@ -40,7 +40,7 @@ func TestWhoMayClaim(t *testing.T) {
 	deadScripts := live(mpsScript).with(&mps.Held{Died: true, ByScript: true})
 	deadSteps := live(mpsStep).with(&mps.Held{Died: true, BySteps: true})
 	deadBoth := live(mpsScript, mpsStep).with(&mps.Held{Died: true, ByScript: true, BySteps: true})
-	const held, served, partly = "holds it in mode", "serves it: ask for mps$", "only some of the task's GPUs"
+	const held, served, partly = "holds it in mode", "serves it: ask for mps;", "only some of the task's GPUs"
 	for name, c := range map[string]struct {
 		ours    claim
 		gpus    []gpuState

@@ -141,7 +141,8 @@ func TestEachRefusalUnderMPSHasACureThatWorks(t *testing.T) {
 	r.Reached("a")
 	srun := "srun --overlap --jobid " + job + " --gpu_cmode="
 	for _, mode := range []string{"shared", "exclusive"} {
-		assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to " + mode + ": the job's MPS daemon serves it: ask for mps"}, r.Refused(srun+mode+" true"))
+		assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to " + mode + ": the job's MPS daemon serves it: ask for mps; " +
+			"to compare modes in one job, give sbatch none, and give one to each srun in turn"}, r.Refused(srun+mode+" true"))
 	}
 	assertServed(t, r.OK(srun+"mps cuda-app"), "n1-0", 1)
 	r.Admin(r.N1, "rm /dev/shm/gpu_cmode.*/pipes/control")

@@ -205,9 +205,10 @@ func TestTaskWithAllOfItsMPSDaemonsGPUsSeesNumbers(t *testing.T) {
 		r.Prints("srun -w n1 --gres gpu:1 --gpu_cmode=mps ./show", "0 GPU-n1-1")
 		out := r.Batch("sbatch -w n1 -n2 --gres gpu:2 --gpu_cmode=mps", "./show; srun -n1 --gres gpu:2 ./show; srun --gpus-per-task=1 ./show")
 		assert.Equal(t, []string{"0,1 GPU-n1-1", "0,1 GPU-n1-1", "GPU-n1-1 GPU-n1-1", "GPU-n1-2 GPU-n1-2"}, slices.Sorted(strings.SplitSeq(out, "\n")))
-		// The manual's cure for UUIDs.
-		out = r.Batch("sbatch -w n1 -n2 --gres gpu:2 --gpu_cmode=mps", "srun --gpu-bind=none bash -c 'CUDA_VISIBLE_DEVICES=$SLURM_LOCALID ./show' | sort")
-		assert.Equal(t, lines("0 GPU-n1-1", "1 GPU-n1-2"), out)
+		r.Write("program", r.Read("show"))
+		cure := strings.TrimSpace(r.Example("docs/users.md", "UUIDs in CUDA_VISIBLE_DEVICES"))
+		out = r.Batch("sbatch -w n1 -n5 --gres gpu:2 --gpu_cmode=mps", cure+" | sort")
+		assert.Equal(t, lines("0 GPU-n1-1", "0 GPU-n1-1", "0 GPU-n1-1", "1 GPU-n1-2", "1 GPU-n1-2"), out)
 		other.Finish()
 	})
 }

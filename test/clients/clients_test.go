@@ -1,4 +1,4 @@
-// Package clients runs the recipes of docs/users.md. scripts/testing/test-clients installs the clients.
+// Package clients runs the manual's recipes with the real tools, which scripts/testing/test-clients installs.
 package clients
 
 import (
@@ -16,9 +16,12 @@ import (
 const page = "docs/users.md"
 
 // start returns a cluster with Python on every host, and a ./program that notes what it sees.
-func start(t *testing.T) *rig.Rig {
+func start(t *testing.T, conf ...string) *rig.Rig { return startWith(t, cluster.Options{Conf: conf}) }
+
+func startWith(t *testing.T, options cluster.Options) *rig.Rig {
 	python := os.Getenv("TEST_PYTHON")
-	r := rig.Own(t, cluster.Options{Show: []string{python}, Plugin: "allow=shared,exclusive,prohibited,mps"})
+	options.Show, options.Plugin = []string{python}, "allow=shared,exclusive,prohibited,mps"
+	r := rig.Own(t, options)
 	r.Command("python3", "#!/bin/sh\nexec "+python+`/bin/python3 "$@"`)
 	r.Write("program", "#!/bin/bash\necho $(hostname) $("+cluster.Q+") >>seen")
 	return r
