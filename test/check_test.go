@@ -163,6 +163,31 @@ func TestCheckAsksSrunOnAConfiglessSubmitHost(t *testing.T) {
 	assert.Contains(t, result.Err, "gpu_cmode.so")
 }
 
+func TestCheckOnTheControllerFailsWhereConfiglessNodesLackThePlugin(t *testing.T) {
+	r := rig.Own(t, cluster.Options{Configless: true})
+	r.Admin(r.Login, "cd /etc/slurm; mkdir d; echo required gpu_cmode.so | tee d/gpu.conf gpu.conf; echo include gpu.conf >outer.conf")
+	for name, sent := range map[string]bool{
+		"/etc/slurm/d/*.conf": false, "d/gpu.conf": false, "gpu.conf": cluster.Slurm() >= 2302, "outer.conf": cluster.Slurm() >= 2302,
+	} {
+		r.Plugstack("include " + name)
+		r.Admin(r.Login, "scontrol reconfigure")
+		r.Until("n1 has the file", func() bool { return r.N1.Root("grep -F '"+name+"' /run/slurm/conf/plugstack.conf").Code == 0 })
+		r.Until("n1 lists the plugin or not", func() bool { return (r.N1.Root("gpu-cmode check").Code == 0) == sent })
+		for _, command := range []string{"check", "enable"} {
+			result := r.Login.Root("gpu-cmode " + command)
+			assert.Equal(t, sent, result.Code == 0, "%s: %s", name, result)
+			assert.Equal(t, sent, !strings.Contains(result.Err, "configless nodes would run without the plugin"), name)
+		}
+	}
+	// In a copy, since slurmctld takes "?" for part of the name, and from 23.02 waits a minute for that file.
+	assert.Contains(t, inCopy(r.Login, "echo 'include gp?.conf' >plugstack.conf", "check").Err, "configless nodes would run without the plugin")
+	shared := inCopy(r.Login, "echo include /cluster/etc/gpu.conf >plugstack.conf", "check")
+	assert.Zero(t, shared.Code)
+	assert.Contains(t, shared.Err, "warning: Slurm does not send /cluster/etc/gpu.conf")
+	assert.Equal(t, 1, inCopy(r.Login, "echo PlugStackConfig=/site/gpu.conf >>slurm.conf", "check").Code)
+	assert.Equal(t, cluster.Result{}, inCopy(r.Login, "echo 'include d/*.conf' >plugstack.conf; sed -i /configless/d slurm.conf", "check"))
+}
+
 func TestCheckNoticesASlurmdThatStartedWithoutThePlugin(t *testing.T) {
 	r := rig.Own(t, cluster.Options{NoPlugin: true})
 	for args, code := range map[string]int{"": 0, "partition_default=shared:Viz": 1} {

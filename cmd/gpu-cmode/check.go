@@ -114,6 +114,7 @@ func (c *checker) checkStack() cmode.Settings {
 			c.checkUsersCanRead(file)
 		}
 	}
+	c.checkReachesConfiglessNodes()
 	for _, ignored := range c.stack.Ignored {
 		warn("%s", ignored)
 	}

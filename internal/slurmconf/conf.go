@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -65,6 +66,9 @@ func (c *Conf) Beside(name string) ([]Line, error) {
 func (c *Conf) Plugstack() string {
 	return beside(c.path, cmp.Or(c.Get("plugstackconfig"), "plugstack.conf"))
 }
+
+// Folder returns the folder of slurm.conf.
+func (c *Conf) Folder() string { return filepath.Dir(c.path) }
 
 // Get returns the last value of a key, which must be in lower case.
 func (c *Conf) Get(key string) string { return c.values[key] }

@@ -16,6 +16,7 @@ type Plugin struct {
 	Required bool
 	Path     string
 	Args     []string
+	Includes []string // the include lines that lead to it, as they name their files
 }
 
 // Stack is plugstack.conf with its includes in place.
@@ -25,6 +26,9 @@ type Stack struct {
 	// Ignored describes the lines that have no effect in Slurm, though they seem to.
 	Ignored []string
 }
+
+// IsSent reports whether a configless controller sends the nodes a file that an include names so.
+func IsSent(include string) bool { return release >= "23.02" && !strings.ContainsAny(include, "/*?[") }
 
 // ReadPlugstack reads plugstack.conf by Slurm's rules: keywords are in lower case, a
 // missing file is an empty one, and the CR of a Windows line end is part of the last word.
@@ -52,10 +56,14 @@ func (s *Stack) read(b *budget, path string, depth int) error {
 		case len(words) == 1 && words[0] == "\r":
 			s.Ignored = append(s.Ignored, where+": the line holds only a CR, for which every srun and sbatch prints \"Invalid line\": save the file with Unix line ends")
 		case len(words) > 1 && (words[0] == "required" || words[0] == "optional"):
-			s.Plugins = append(s.Plugins, Plugin{where, words[0] == "required", words[1], words[2:]})
+			s.Plugins = append(s.Plugins, Plugin{where, words[0] == "required", words[1], words[2:], nil})
 		case len(words) > 1 && words[0] == "include":
+			before := len(s.Plugins)
 			if err := s.include(b, where, beside(path, words[1]), depth); err != nil {
 				return err
+			}
+			for i := before; i < len(s.Plugins); i++ {
+				s.Plugins[i].Includes = append(s.Plugins[i].Includes, words[1])
 			}
 		default:
 			s.Ignored = append(s.Ignored, fmt.Sprintf("%s: Slurm ignores %.80q: a line is required, optional or include, then a path", where, text))

@@ -158,13 +158,23 @@ func TestPlugstackIsReadAsSlurmReadsIt(t *testing.T) {
 	stack, err := ReadPlugstack(dir + "/stack")
 	require.NoError(t, err)
 	assert.Equal(t, []Plugin{
-		{dir + "/d/a.conf:1", false, "a.so", []string{"k=v"}},
-		{dir + "/d/a.conf:2", true, "b.so", []string{"k=v\r"}},
+		{dir + "/d/a.conf:1", false, "a.so", []string{"k=v"}, []string{"d/*.conf"}},
+		{dir + "/d/a.conf:2", true, "b.so", []string{"k=v\r"}, []string{"d/*.conf"}},
 	}, stack.Plugins)
 	require.Len(t, stack.Ignored, 3)
 	assert.Contains(t, stack.Ignored[0], "stack:2: the line holds only a CR")
 	assert.Contains(t, stack.Ignored[1], `stack:4: Slurm ignores "REQUIRED x.so"`)
 	assert.Contains(t, stack.Ignored[2], "stack:5: the include matches nothing")
+}
+
+func TestConfiglessNodesGetOnlyPlainIncludesAndOnlyFrom2302(t *testing.T) {
+	defer func(built string) { release = built }(release)
+	for _, release = range []string{"22.05", "23.02"} {
+		assert.Equal(t, release == "23.02", IsSent("gpu.conf"))
+		for _, name := range []string{"*.conf", "d/gpu.conf", "/etc/slurm/gpu.conf", "gpu[0-9].conf"} {
+			assert.False(t, IsSent(name), name)
+		}
+	}
 }
 
 func FuzzSlurmConf(f *testing.F) {

@@ -86,7 +86,7 @@ func TestEnableChangesNothingUnlessThePluginWouldWork(t *testing.T) {
 
 func TestLinkedSnippetLeavesSlurmWorkingAfterRemoval(t *testing.T) {
 	r := installed(t)
-	r.Admin(r.Login, "set -e\n"+r.Example("docs/install.md", "With a link in plugstack.conf.d"))
+	r.Admin(r.Login, "set -e; cd /etc/slurm; mkdir d; ln -s /usr/share/gpu_cmode/gpu_cmode.conf d; echo 'include d/*.conf' >plugstack.conf")
 	r.Prints("srun --gres gpu:1 --gpu_cmode=shared $Q", "Default")
 	for _, host := range append(r.Nodes(), r.Login) {
 		assert.NotContains(t, r.Admin(host, "dpkg -r gpu-cmode 2>&1"), "WARNING")

@@ -1,0 +1,40 @@
+package main
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"gpu_cmode/internal/slurmconf"
+)
+
+// checkReachesConfiglessNodes is for the controller. A node that does not get the plugin's line
+// runs every request in the wrong mode, and says nothing.
+func (c *checker) checkReachesConfiglessNodes() {
+	if c.conf == nil || !c.conf.Lists("slurmctldparameters", "enable_configless") || !c.isController() {
+		return
+	}
+	unsent := slices.DeleteFunc(slices.Clone(c.ours[0].Includes), slurmconf.IsSent)
+	if path := c.conf.Plugstack(); path != filepath.Join(c.conf.Folder(), "plugstack.conf") {
+		unsent = append(unsent, path)
+	}
+	for _, name := range unsent {
+		// Outside Slurm's own folder, it may be on a file system that the nodes share.
+		if filepath.IsAbs(name) && !strings.HasPrefix(name, c.conf.Folder()+"/") {
+			warn("Slurm does not send %s to configless nodes: see that they have it", name)
+		} else {
+			c.siteFault("Slurm does not send %s, so configless nodes would run without the plugin: move %s into %s/plugstack.conf",
+				name, c.ours[0].Where, c.conf.Folder())
+		}
+	}
+}
+
+func (c *checker) isController() bool {
+	host, _ := os.Hostname()
+	short, _, _ := strings.Cut(host, ".")
+	return slices.ContainsFunc(slices.Concat(c.conf.Names("slurmctldhost"), c.conf.Names("controlmachine")), func(entry string) bool {
+		name, _, _ := strings.Cut(entry, "(") // as in ctl1(10.0.0.1)
+		return name == host || name == short
+	})
+}
