@@ -99,7 +99,7 @@ func TestCommandSaysThatItIsInsideAJob(t *testing.T) {
 
 func TestCommandLineMistakes(t *testing.T) {
 	r := rig.Usual(t)
-	for _, args := range []string{"", "stauts", "reset now", "check --json", "status --frob"} {
+	for _, args := range []string{"", "stauts", "reset now", "check --json", "reset --config-only", "check --node-only --config-only", "status --frob"} {
 		result := r.N1.Root("gpu-cmode " + args)
 		assert.Equal(t, 2, result.Code, args)
 		assert.Empty(t, result.Out)

@@ -76,7 +76,9 @@ func findFaults(o options) []error {
 	if c.conf == nil {
 		warn("Slurm's other settings are not checked: %v", c.confErr)
 	}
-	c.checkNode(settings)
+	if !o.configOnly {
+		c.checkNode(settings)
+	}
 	return c.faults
 }
 

@@ -13,9 +13,10 @@ const usage = `usage: gpu-cmode [--plugstack FILE] COMMAND
 
   status [--json]  show each GPU's compute mode and who holds it
   reset            put each GPU into its job's mode, or else the site's default
-  check [--node-only]
+  check [--node-only | --config-only]
                    say why jobs would fail or get the wrong mode; change nothing
-                   (--node-only: a fault of the shared plugstack.conf is a warning)
+                   (--node-only: a fault of the shared plugstack.conf is a warning;
+                   --config-only: look at that file and the plugin, not at the GPUs)
   enable [ARG...]  add the plugin to plugstack.conf, with these arguments
 
   --plugstack FILE  read this plugstack.conf, not the one that Slurm uses
@@ -27,12 +28,13 @@ Exit status: 0 done, 1 failed or found a fault, 2 bad usage. See gpu-cmode(8).
 var version = "unknown" // set by the Makefile
 
 type options struct {
-	command   string
-	args      []string
-	plugstack string
-	json      bool
-	nodeOnly  bool
-	version   bool
+	command    string
+	args       []string
+	plugstack  string
+	json       bool
+	nodeOnly   bool
+	configOnly bool
+	version    bool
 }
 
 func parseOptions(args []string) (options, error) {
@@ -42,6 +44,7 @@ func parseOptions(args []string) (options, error) {
 	flags.StringVar(&o.plugstack, "plugstack", "", "")
 	flags.BoolVar(&o.json, "json", false, "")
 	flags.BoolVar(&o.nodeOnly, "node-only", false, "")
+	flags.BoolVar(&o.configOnly, "config-only", false, "")
 	flags.BoolVar(&o.version, "version", false, "")
 	err := flags.Parse(args)
 	if o.command = flags.Arg(0); err == nil && o.command != "" {
@@ -58,8 +61,10 @@ func parseOptions(args []string) (options, error) {
 		err = fmt.Errorf("unexpected argument %.64q", flags.Arg(0))
 	case o.json && o.command != "status":
 		err = errors.New("only status takes --json")
-	case o.nodeOnly && o.command != "check":
-		err = errors.New("only check takes --node-only")
+	case (o.nodeOnly || o.configOnly) && o.command != "check":
+		err = errors.New("only check takes --node-only or --config-only")
+	case o.nodeOnly && o.configOnly:
+		err = errors.New("give --node-only or --config-only, not both")
 	}
 	return o, err
 }
