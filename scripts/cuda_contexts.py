@@ -3,6 +3,7 @@
 Without an argument, prints how many of two processes get a context at once.
 With "clients", prints how many of the two are clients of how many MPS servers.
 With "gpu", prints the GPU of one process, and its MPS server or 0.
+With "busy", keeps the GPU at work for five seconds, and prints the job's number.
 Prints "none" where there is no CUDA driver.
 """
 
@@ -10,9 +11,10 @@ import ctypes
 import os
 import subprocess
 import sys
+import time
 
 
-def get_context() -> str:
+def get_context(busy_seconds: float = 0) -> str:
     """Return the UUID of the GPU, or "" if there is no context."""
     cuda = ctypes.CDLL("libcuda.so.1")
     device, context, uuid = ctypes.c_int(), ctypes.c_void_p(), ctypes.create_string_buffer(16)
@@ -22,6 +24,11 @@ def get_context() -> str:
         or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
         or cuda.cuDeviceGetUuid(uuid, device)
     )
+    if busy_seconds and not failed:
+        memory, words, end = ctypes.c_uint64(), 1 << 26, time.monotonic() + busy_seconds
+        failed = cuda.cuCtxSetCurrent(context) or cuda.cuMemAlloc_v2(ctypes.byref(memory), ctypes.c_size_t(4 * words))
+        while not failed and time.monotonic() < end:
+            failed = cuda.cuMemsetD32_v2(memory, 1, ctypes.c_size_t(words)) or cuda.cuCtxSynchronize()
     return "" if failed else uuid.raw.hex()
 
 
@@ -59,6 +66,9 @@ def main() -> None:
         return
     if sys.argv[1:] == ["gpu"]:
         print(f"gpu {get_context() or 'none'} server {server_of(os.getpid())}")
+        return
+    if sys.argv[1:] == ["busy"]:
+        print(os.environ["SLURM_JOB_ID"] if get_context(5) else "none")
         return
     finish_read, finish_write = os.pipe()
     holders = [start_holder(finish_read, finish_write) for _ in range(2)]

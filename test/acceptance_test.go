@@ -16,7 +16,9 @@ func TestAcceptanceScriptTellsAHealthyClusterFromABrokenOne(t *testing.T) {
 	r := rig.Usual(t)
 	result := r.Try("/kit/acceptance -p all")
 	assert.Equal(t, 3, result.Code)
-	assert.Regexp(t, "\nnodes tested: n1\n9 passed, 0 failed, 5 skipped\nINCOMPLETE: no CUDA test ran on n1,.*$", result.Out)
+	assert.Regexp(t, "\nnodes tested: n1\n9 passed, 0 failed, 5 skipped\nINCOMPLETE: no CUDA test ran on n1,.*\n\nPlease send", result.Out)
+	assert.Regexp(t, `\n  Slurm [\d.]+, GPU Stand-in GPU, driver 0.0, cgroup `+map[bool]string{false: "v1", true: "v2"}[cluster.CgroupV2()]+
+		`\n  a step takes \d+ ms with no request, and \d+ ms with --gpu_cmode=shared\n  9 tests passed, 0 failed, 5 skipped$`, result.Out)
 
 	r.N2.Faults("nvmlDeviceSetComputeMode -1 error 3")
 	result = r.Try("/kit/acceptance -x n1")

@@ -73,6 +73,12 @@ int cuDeviceGet(int *device, int ordinal)
 	return ordinal < visible_count ? SUCCESS : INVALID_DEVICE;
 }
 
+/* Work on the GPU takes no time here, and nothing measures it. */
+int cuCtxSetCurrent() { return SUCCESS; }
+int cuMemAlloc_v2() { return SUCCESS; }
+int cuMemsetD32_v2() { return SUCCESS; }
+int cuCtxSynchronize() { return usleep(1000); }
+
 int cuDeviceGetUuid(char uuid[16], int device)
 {
 	memcpy(uuid, visible[device], 16);

@@ -213,5 +213,6 @@ int main(int argc, char **argv)
 	}
 	if (server && !kill(server, SIGKILL))
 		waitpid(server, NULL, 0);
+	dprintf(open_log("control.log"), "[2026-01-01 12:00:00.000 Control %d] Exit with status 0\n", getpid());
 	return 0;
 }

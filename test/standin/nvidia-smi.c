@@ -17,6 +17,8 @@ static int print_field(const char *field, nvmlDevice_t device)
 		return printf("%s", names[mode]);
 	if (!strcmp(field, "uuid") && !nvmlDeviceGetUUID(device, uuid, sizeof(uuid)))
 		return printf("%s", uuid);
+	if (!strcmp(field, "name") || !strcmp(field, "driver_version"))
+		return printf("%s", *field == 'n' ? "Stand-in GPU" : "0.0");
 	return -1;
 }
 
@@ -27,7 +29,7 @@ int main(int argc, char **argv)
 	int sets = argc == 3 && !strcmp(argv[1], "-c");
 
 	if (!sets && (argc != 3 || strncmp(argv[1], "--query-gpu=", 12) || strcmp(argv[2], "--format=csv,noheader"))) {
-		fprintf(stderr, "this stand-in knows only --query-gpu=uuid,compute_mode --format=csv,noheader\n");
+		fprintf(stderr, "this stand-in knows only --query-gpu=uuid,compute_mode,name,driver_version --format=csv,noheader\n");
 		return 2;
 	}
 	if (nvmlInit_v2() || nvmlDeviceGetCount_v2(&count))
