@@ -238,7 +238,8 @@ func TestHealthCheckRecipeMendsFirstAndDrainsOnlyIfThatFails(t *testing.T) {
 func TestPromiseSlipInPlugstackDrainsNoNodeThroughTheHealthRecipes(t *testing.T) {
 	r := rig.Own(t, cluster.Options{})
 	r.Write("health", r.Example("docs/operating.md", "HealthCheckProgram"))
-	nhc := `die() { exit $1; }; ` + strings.TrimPrefix(r.Example("docs/operating.md", "NHC"), "* || ")
+	nhc := `PATH=/sbin:/usr/sbin:/bin:/usr/bin; die() { exit $1; }; ` + strings.ReplaceAll(r.Example("docs/operating.md", "NHC"), "* || ", "")
+	r.Admin(r.N1, "mv /usr/sbin/gpu-cmode /usr/local/sbin; ln -s /usr/local/sbin/gpu-cmode /cluster/bin") // as after make install
 	r.Admin(r.N1, "rm /usr/sbin/nvidia-cuda-mps-server; mkdir -m 777 /open; cp /usr/lib/libnvidia-ml.so.1 /open")
 	for _, slip := range []string{
 		"required gpu_cmode.so alow=shared", "required gpu_cmode.so default=shared timeout=soon", "", "Required gpu_cmode.so",

@@ -111,6 +111,20 @@ func TestPartitionDefaultIsSilentWhereItCannotApply(t *testing.T) {
 	mig.Finish()
 }
 
+// The epilog plays a reset that forgets the mode. The prolog tests the GPUs that Slurm names for it.
+func TestSitesPrologAndEpilogThatFollowTheManualDrainNothing(t *testing.T) {
+	r := rig.Own(t, cluster.Options{Conf: []string{"Prolog=/cluster/bin/prolog", "Epilog=/cluster/bin/epilog"}, Commands: map[string]string{
+		"prolog": "#!/bin/sh\nCUDA_VISIBLE_DEVICES=$SLURM_JOB_GPUS /usr/bin/cuda-app >>/cluster/home/tested",
+		"epilog": "#!/bin/sh\nprintf 0 >/driver/mode.$SLURM_JOB_GPUS; /usr/sbin/gpu-cmode reset || true",
+	}})
+	neighbour := r.Hold("bob", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=prohibited hold a")
+	assert.Equal(t, "CUDA error 46", r.N1.Root("cuda-app").Out, "a test of all GPUs would fail")
+	r.Ended(r.OK("sbatch --parsable -w n1 --gres gpu:1 --gpu_cmode=prohibited --wrap true"))
+	assert.Equal(t, "PEEE", r.N1.Modes())
+	assert.Equal(t, lines("GPU-n1-0 direct", "GPU-n1-1 direct"), r.Read("tested"))
+	neighbour.Finish()
+}
+
 func TestNvidiaPathFindsADriverThatTheLoaderDoesNot(t *testing.T) {
 	r := rig.Own(t, cluster.Options{})
 	r.Admin(r.N1, "mkdir -p /opt/NV; mv /usr/lib/lib{nvidia-ml,cuda}.so.1 /usr/*bin/nvidia-cuda-mps-* /opt/NV")

@@ -2,7 +2,6 @@ package test
 
 import (
 	"net"
-	"strings"
 	"testing"
 	"time"
 
@@ -13,12 +12,21 @@ import (
 	"gpu_cmode/test/internal/rig"
 )
 
+// sitesScript has the habits of real ones: its own names, a refusal, a comment, and a last return.
+const sitesScript = `local function note(job_desc) job_desc.admin_comment = "checked" end
+
+function slurm_job_submit(job_desc, part_list, submit_uid)
+	if job_desc.name == "refused" or submit_uid == nil or part_list == nil then return 2072 end
+	if job_desc.name == "noted" then note(job_desc) end
+	if job_desc.name == "broken" then pairs = nil end
+	return slurm.SUCCESS
+end
+
+function slurm_job_modify(job_desc, job_rec, part_list, modify_uid) return 2072 end
+`
+
 func TestJobSubmitRecipeCopiesTheRequestIntoTheJobsRecord(t *testing.T) {
-	// The site's own part comes first, and here also breaks ours for one job.
-	script := strings.Replace(rig.Example(t, "docs/operating.md", "In the job's record"), "  pcall(", `
-		if job.name == "noted" then job.admin_comment = "checked" end
-		gpu_cmodes = job.name ~= "broken" and gpu_cmodes or nil
-		pcall(`, 1)
+	script := sitesScript + rig.Example(t, "docs/operating.md", "In the job's record") + "return slurm.SUCCESS\n"
 	r := rig.Own(t, cluster.Options{Conf: []string{"JobSubmitPlugins=lua"}, Files: map[string]string{"job_submit.lua": script}, Plugin: allowMPS})
 	r.Write("show", "#!/bin/sh\n/usr/bin/scontrol show job $SLURM_JOB_ID | sed -n 's/^ *AdminComment=\\(.*[^ ]\\) *$/\\1/p'")
 	for submit, want := range map[string]string{
@@ -43,7 +51,10 @@ func TestJobSubmitRecipeCopiesTheRequestIntoTheJobsRecord(t *testing.T) {
 	}
 	assert.NotContains(t, r.N1.Log(), "step extern (alice): request=shared result=shared", "a lone srun still has no job-wide mode")
 	assert.NotRegexp(t, "error: .*(lua|environment)", r.Login.Log())
+	assert.Contains(t, r.Try("srun -J refused --gpu_cmode=shared true").Err, "Invalid generic resource")
+	assert.Contains(t, r.Try("job=$(sbatch --parsable --hold --wrap true); scontrol update job=$job name=x; scancel $job").Err, "Invalid generic resource")
 	r.Prints("srun -J broken --gpu_cmode=shared ./show", "")
+	assert.Regexp(t, "error: .*gpu_cmode: .*pairs", r.Login.Log())
 }
 
 func TestLogHasTheNameOfAnArraysElementAlsoAfterRotation(t *testing.T) {

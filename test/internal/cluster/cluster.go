@@ -70,7 +70,7 @@ func (c *Cluster) start() (err error) {
 	if c.Login, err = c.boot("login"); err != nil {
 		return err
 	}
-	if err := c.Login.must("slurmctld -c"); err != nil {
+	if err := c.Login.must("set -e\n" + c.Options.PrepareLogin + "\nslurmctld -c"); err != nil {
 		return err
 	}
 	if !Poll(func() bool { return strings.Contains(c.Login.Log(), "Running as primary") }) {

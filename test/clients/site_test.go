@@ -1,0 +1,104 @@
+package clients
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"gpu_cmode/test/internal/cluster"
+	"gpu_cmode/test/internal/rig"
+)
+
+const operating = "docs/operating.md"
+
+// accounting starts MariaDB and slurmdbd on the submit host.
+const accounting = `exec &>>/cluster/login/accounting
+install -do mysql /run/mysqld
+setsid -f mariadbd --user=mysql --bind-address=127.0.0.1
+for _ in $(seq 300); do mariadb -e 'grant all on *.* to slurm@localhost identified by "test"' && break; sleep 0.1; done
+printf '%s\n' DbdHost=login SlurmUser=root StorageType=accounting_storage/mysql StorageUser=slurm StoragePass=test \
+	PidFile=/run/slurmdbd.pid LogFile=/cluster/login/accounting | install -m 600 /dev/stdin /etc/slurm/slurmdbd.conf
+slurmdbd
+for _ in $(seq 300); do sacctmgr -i add cluster test && break; sleep 0.1; done`
+
+func withAccounting(t *testing.T, options cluster.Options) cluster.Options {
+	options.Conf = append(options.Conf, "AccountingStorageType=accounting_storage/slurmdbd", "AccountingStorageHost=login",
+		"JobAcctGatherType=jobacct_gather/linux", "JobSubmitPlugins=lua")
+	options.Files = map[string]string{"job_submit.lua": rig.Example(t, operating, "In the job's record")}
+	options.PrepareLogin = accounting
+	return options
+}
+
+func TestTicketForABusyDeviceLeadsToItsCause(t *testing.T) {
+	r := rig.Own(t, withAccounting(t, cluster.Options{}))
+	r.StartSSH()
+	r.Admin(r.N1, "mkdir -p /var/log/slurm; ln -s /cluster/n1/log /var/log/slurm/slurmd.log")
+	for option, want := range map[string]string{
+		"":                       `^n1\|$`,
+		"--gpu_cmode=exclusive":  `(?s)^n1\|gpu_cmode=exclusive\n.*request=exclusive result=exclusive`,
+		"--gpu_cmode=prohibited": `(?s)^n1\|gpu_cmode=prohibited\n.*request=prohibited result=prohibited`,
+	} {
+		job := r.OK("sbatch --parsable -o out -w n1 --gres gpu:1 " + option + " --wrap 'cuda-app cuda-app'")
+		r.Ended(job)
+		require.Contains(t, r.Read("out"), "CUDA error 46")
+		r.Until("sacct has the job", func() bool { return strings.Contains(r.Run("sacct -Xno state -j "+job).Out, "FAILED") })
+		steps := strings.NewReplacer("4211", job, "node17", "n1").Replace(r.Example(operating, `"Job 4211 said the device is busy"`))
+		assert.Regexp(t, want, r.Login.Root(steps).Out)
+	}
+}
+
+func TestClushGroupsTheNodesByTheirAnswer(t *testing.T) {
+	r := start(t)
+	r.StartSSH()
+	line := "PATH=/usr/bin; " + r.Example(operating, "All nodes at once")
+	assert.Regexp(t, `^-+\nn\[1-2\] \(2\)\n-+\npassed$`, r.Admin(r.Login, line))
+	r.N2.SetModes("SEEE")
+	assert.Regexp(t, `^-+\nn1\n-+\npassed\n-+\nn2\n-+\n.*/dev/nvidia0 is shared, but should be exclusive`, r.Admin(r.Login, line))
+	r.N2.SetModes("EEEE")
+}
+
+func TestAnsibleWritesTheLineAndRefusesASlip(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	const others = "# The site's plugins\ninclude /etc/slurm/plugstack.conf.d/*.conf\n#required gpu_cmode.so\noptional /kit/picky.so"
+	r.Plugstack(others)
+	r.Write("tasks.yml", r.Example(operating, "With Ansible"))
+	r.Write("site.yml", "- hosts: localhost\n  gather_facts: false\n  tasks:\n    - import_tasks: tasks.yml\n")
+	play := func(args string) string {
+		return r.N1.Root(`HOME=/root LC_ALL=C.UTF-8 PATH=/usr/sbin:/usr/bin ansible-playbook -e '{"gpu_cmode_args": "` + args + `"}' site.yml 2>&1 | cat`).Out
+	}
+	const changed = "default=shared timeout=20" // which the GPUs do not have yet
+	for _, c := range []struct{ args, says, file string }{
+		{"timeout=20", "changed=1", "timeout=20"},
+		{"timeout=20", "ok=1    changed=0", "timeout=20"},
+		{changed, "changed=1", changed},
+		{"defualt=shared", "bad argument", changed},
+	} {
+		assert.Contains(t, play(c.args), c.says)
+		assert.Equal(t, others+"\nrequired gpu_cmode.so "+c.file, r.OK("cat /etc/slurm/plugstack.conf"))
+	}
+}
+
+func TestAcceptanceScriptEndsWithAReportThatNamesNobody(t *testing.T) {
+	r := startWith(t, withAccounting(t, cluster.Options{}))
+	report := func() string {
+		_, lines, _ := strings.Cut(r.Try("/kit/acceptance -w n1").Out, "Please send these lines to the project:\n")
+		assert.NotRegexp(t, "alice|n1|login|/cluster", lines)
+		return lines
+	}
+	assert.Regexp(t, `^  Slurm 22\.05\.\d+, GPU Stand-in GPU, driver 0.0, cgroup v\d
+  a step takes \d+ ms with no request, and \d+ ms with --gpu_cmode=shared
+  the MPS daemon quit when told; its log ends with: Exit with status 0
+  sacct for a busy GPU under mps: nothing is recorded
+  sacct for a busy GPU under shared: nothing is recorded
+  13 tests passed, 0 failed, 1 skipped$`, report())
+
+	// Only a Slurm that is linked with NVML records a GPU's use, so the figures are added to what sacct says.
+	r.Command("sacct", "#!/bin/sh\n/usr/bin/sacct \"$@\" | sed 's|^cpu=.*|&,gres/gpumem=256M,gres/gpuutil=7|'")
+	r.Plugstack("required gpu_cmode.so allow=mps")
+	r.N1.MPSFault("stay")
+	lines := report()
+	assert.Contains(t, lines, "the MPS daemon had to be killed")
+	assert.Contains(t, lines, "sacct for a busy GPU under mps: gres/gpumem=256M gres/gpuutil=7")
+}
