@@ -86,7 +86,7 @@ prefix_root() {
 	plugins=${plugins%/*}
 	slurm_root bookworm
 	debian=$root build=$(row_folder "$prefix")
-	root=$cache/prefix-$(find "$prefix/" -printf '%p %T@\n' | cksum | cut -d' ' -f1)
+	root=$cache/prefix-$(find "$prefix/" -printf '%p %T@\n' | cat - scripts/testing/use-prefix <(echo "$debian") | cksum | cut -d' ' -f1)
 	[ ! -d "$root" ] || return 0
 	say "Copying $prefix into $root"
 	# Slurm's programs have the folder of slurm.conf built in.

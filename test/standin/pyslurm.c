@@ -7,6 +7,7 @@
 
 #include <slurm/slurm.h>
 #include <slurm/slurm_errno.h>
+#include <slurm/slurm_version.h>
 
 int main(int argc, char **argv)
 {
@@ -28,6 +29,10 @@ int main(int argc, char **argv)
 		slurm_perror("slurm_submit_batch_job");
 		return 1;
 	}
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(25, 11, 0)
+	printf("%u\n", response->step_id.job_id);
+#else
 	printf("%u\n", response->job_id);
+#endif
 	return 0;
 }
