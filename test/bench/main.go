@@ -39,7 +39,7 @@ type bench struct {
 
 func run(rounds int) (err error) {
 	b := &bench{}
-	options := cluster.Options{Devices: cluster.Numbered(16), Conf: []string{"ProctrackType=proctrack/linuxproc", "PrologFlags="}}
+	options := cluster.Options{Devices: cluster.Numbered(16)}
 	if b.with, err = cluster.Start(options); err != nil {
 		return err
 	}
