@@ -200,7 +200,7 @@ func (n *Node) startGroup(ctx context.Context, req stepRequest, g group, tasks T
 
 	result.Got, result.InForce = Request{Mode: mode, MPS: req.request.MPS}, len(devices) > 0 && mode != ""
 	if mig := fence.Paths(g.gpus.WithMIG().Devices()); len(mig) > 0 && !req.request.Weak {
-		result.Warning = fmt.Sprintf("mode %s is not set on %s: a MIG instance has no compute mode", req.request, strings.Join(mig, ", "))
+		result.Warning = fmt.Sprintf("mode %s is not set on %s: the plugin sets no mode for a MIG instance", req.request, strings.Join(mig, ", "))
 	}
 	if req.request.MPS {
 		if result.daemon, result.Notice, err = n.holdDaemon(ctx, req, g, tasks); err != nil {

@@ -60,7 +60,7 @@ func TestWholeNodeWithOneMIGGPUGetsTheOthersChanged(t *testing.T) {
 	r := rig.Own(t, cluster.Options{MIG: []int{3}})
 	result := r.Try("srun -w n1 --gres gpu:4 --gpu_cmode=shared $Q")
 	assert.Equal(t, lines(shared, shared, shared, exclusive), result.Out)
-	assert.Equal(t, []string{"n1: mode shared is not set on /dev/nvidia3: a MIG instance has no compute mode"}, rig.Messages(result.Err))
+	assert.Equal(t, []string{"n1: mode shared is not set on /dev/nvidia3: the plugin sets no mode for a MIG instance"}, rig.Messages(result.Err))
 }
 
 func TestInheritedMarkerOfSharingDoesNotRefuseAWholeGPU(t *testing.T) {

@@ -153,7 +153,7 @@ func TestMIGJobRunsWithOneWarning(t *testing.T) {
 	r := rig.Own(t, cluster.Options{MIG: []int{0}})
 	result := r.Try("srun -w n1 -n4 --gres gpu:1 --gpu_cmode=shared bash -c 'echo ran$SLURM_STEP_GPU_CMODE'")
 	assert.Equal(t, lines("ran", "ran", "ran", "ran"), result.Out)
-	assert.Equal(t, []string{"n1: mode shared is not set on /dev/nvidia0: a MIG instance has no compute mode"}, rig.Messages(result.Err))
+	assert.Equal(t, []string{"n1: mode shared is not set on /dev/nvidia0: the plugin sets no mode for a MIG instance"}, rig.Messages(result.Err))
 	assert.Equal(t, lines(exclusive, shared), r.Try("srun -w n1 --gres gpu:2 --gpu_cmode=shared $Q").Out)
 }
 
