@@ -129,3 +129,17 @@ func TestPromiseInteractiveStepIsLikeABatchScript(t *testing.T) {
 	r.Prints("SLURM_STEP_GPUS=0,1,2,3 salloc -w n1 --gres gpu:2 --gpu_cmode=shared", shared, shared, prohibited, shared, shared)
 	assert.Contains(t, r.N1.Log(), "step interactive (alice)")
 }
+
+// Slurm mounts each job's namespace on a file, on whichever CPU slurmstepd happens to run.
+func TestNodeCanKeepAJobsMountsFromEveryCPU(t *testing.T) {
+	forEach(t, "job_container", func(_ *testing.T, r *rig.Rig) {
+		for _, node := range r.Nodes() {
+			r.Admin(node, `set -e; touch /run/mounts
+				for cpu in $(seq 0 $(($(nproc --all) - 1))); do
+					taskset -c $cpu true 2>/dev/null || continue
+					taskset -c $cpu unshare --mount=/run/mounts true
+					umount /run/mounts
+				done`)
+		}
+	})
+}

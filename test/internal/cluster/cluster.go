@@ -89,6 +89,11 @@ func (c *Cluster) start() (err error) {
 			return err
 		}
 	}
+	if regexp.MustCompile("(JobContainer|Namespace)Type=").MatchString(c.Options.slurmConf()) {
+		if err := advanceNamespaceIDs(); err != nil {
+			return err
+		}
+	}
 	gaveUp := regexp.MustCompile("fatal: |initialization failed")
 	if !Poll(func() bool { return c.Idle() || gaveUp.MatchString(c.Logs()) }) || !c.Idle() {
 		return fmt.Errorf("the nodes did not come up: %s", c.NodeStates())
