@@ -79,13 +79,13 @@ func (d Daemon) Devices() (devices []int) {
 	return devices
 }
 
-func (d Daemon) hasAny(devices []int) bool {
-	return slices.ContainsFunc(d.GPUs, func(gpu GPU) bool { return slices.Contains(devices, gpu.Device) })
-}
+func (d Daemon) has(device int) bool { return slices.Contains(d.Devices(), device) }
+
+func (d Daemon) hasAny(devices []int) bool { return slices.ContainsFunc(devices, d.has) }
 
 // HasAll reports whether it has each of these GPUs.
 func (d Daemon) HasAll(devices []int) bool {
-	return !slices.ContainsFunc(devices, func(device int) bool { return !d.hasAny([]int{device}) })
+	return !slices.ContainsFunc(devices, func(device int) bool { return !d.has(device) })
 }
 
 // isSame reports whether two records are copies for one daemon.

@@ -42,7 +42,7 @@ type Holds []*Held
 
 // On returns the daemon that has a GPU, or nil.
 func (all Holds) On(device int) *Held {
-	if i := slices.IndexFunc(all, func(d *Held) bool { return slices.Contains(d.Devices(), device) }); i >= 0 {
+	if i := slices.IndexFunc(all, func(d *Held) bool { return d.has(device) }); i >= 0 {
 		return all[i]
 	}
 	return nil

@@ -32,7 +32,7 @@ func (d Daemon) RemoveRecord() error {
 // CopyIn returns a step's copy of the daemon's record, or nil.
 func (d Daemon) CopyIn(dir string) (*Daemon, error) {
 	copied, err := read(dir, d.GPUs[0].Device)
-	if copied == nil || copied.Folder != d.Folder {
+	if copied == nil || !d.isSame(*copied) {
 		return nil, err
 	}
 	return copied, nil

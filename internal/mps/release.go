@@ -14,12 +14,12 @@ import (
 
 // This file says when a daemon stops: once no live step holds it.
 
+// ended returns the folders of the steps that have ended.
+func (k *Keeper) ended() []string { return slices.DeleteFunc(k.Dir.Steps(), k.IsLive) }
+
 // LeftOn returns those of the ended steps that still have a daemon on a GPU that is wanted.
 func (k *Keeper) LeftOn(wanted func(GPU) bool) []string {
-	return slices.DeleteFunc(k.Dir.Steps(), func(step string) bool {
-		if k.IsLive(step) {
-			return true
-		}
+	return slices.DeleteFunc(k.ended(), func(step string) bool {
 		copies, _ := List(k.Dir.Step(step)) // the epilog reports that
 		return !slices.ContainsFunc(copies, func(d Daemon) bool { return slices.ContainsFunc(d.GPUs, wanted) })
 	})
@@ -28,10 +28,7 @@ func (k *Keeper) LeftOn(wanted func(GPU) bool) []string {
 // LeftAfter returns the ended steps that a job's epilog releases; job 0 stands for every job. It leaves out
 // another job's daemon that still runs. That job's epilog will stop it, or has failed to, and we would only wait.
 func (k *Keeper) LeftAfter(job uint32) []string {
-	return slices.DeleteFunc(k.Dir.Steps(), func(step string) bool {
-		if k.IsLive(step) {
-			return true
-		}
+	return slices.DeleteFunc(k.ended(), func(step string) bool {
 		copies, _ := List(k.Dir.Step(step))
 		return slices.ContainsFunc(copies, func(d Daemon) bool { return job != 0 && d.Job() != job && d.hasProcesses() })
 	})

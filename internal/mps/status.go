@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"slices"
 	"time"
 
 	"gpu_cmode/internal/rundir"
@@ -27,13 +26,11 @@ func (k *Keeper) Status(device int, patience time.Duration) (s Status) {
 		s.Held, held[0].Died = held[0], held[0].HasDied()
 		s.Silent = !s.Died && !k.answers(s.Daemon, patience)
 	}
-	for _, step := range k.LeftOn(func(gpu GPU) bool { return gpu.Device == device }) {
-		left, _ := List(k.Dir.Step(step))
-		for _, d := range left {
-			if slices.Contains(d.Devices(), device) && (s.Held == nil || d.Folder != s.Folder) && d.hasProcesses() {
-				s.Err = fmt.Errorf("the MPS daemon of job %d (process %d) has outlived its steps, and keeps other jobs from the GPU: "+
-					"run gpu-cmode reset, and if that cannot stop it, reboot the node", d.Job(), d.PID)
-			}
+	left, _ := k.copiesIn(k.ended())
+	for _, d := range left {
+		if d.has(device) && (s.Held == nil || !d.isSame(s.Daemon)) && d.hasProcesses() {
+			s.Err = fmt.Errorf("the MPS daemon of job %d (process %d) has outlived its steps, and keeps other jobs from the GPU: "+
+				"run gpu-cmode reset, and if that cannot stop it, reboot the node", d.Job(), d.PID)
 		}
 	}
 	s.Warning = k.failureWarning(device)
