@@ -88,7 +88,7 @@ func TestCommandSaysThatItIsInsideAJob(t *testing.T) {
 		for _, user := range []string{"alice", "root"} {
 			r.Settled()
 			result := r.Login.Start(user, "srun -w n1 gpu-cmode "+command).Wait()
-			assert.Equal(t, []string{command + " is running inside a job, which hides the GPUs that are not its own: run it as root on the node, outside any job"}, rig.Messages(result.Err))
+			assert.Equal(t, []string{command + " is running inside a job, which hides the GPUs that are not its own: run it as root on the node, outside any job"}, rig.Messages(result.Err), result)
 			assert.Equal(t, cluster.Result{Err: result.Err, Code: 1}, result)
 		}
 	}
