@@ -51,3 +51,18 @@ func TestLogSaysThatAJobWideClaimIsForMPS(t *testing.T) {
 	r.Prints("srun --gpu_cmode=shared --jobid "+job+" $Q", shared)
 	r.OK("scancel " + job)
 }
+
+func TestPromiseMPSWorksWhereTheUserOwnsDevShm(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	for _, mode := range []string{"700", "1777"} {
+		r.Plugstack("required /kit/usershm.so " + mode + "\nrequired gpu_cmode.so " + allowMPS)
+		job := r.OK("sbatch --parsable -o out -w n1 --gres gpu:1 --gpu_cmode=mps --wrap 'stat -c %U /dev/shm >owner; cuda-app; srun cuda-app hold " + mode + "'")
+		r.Reached(mode)
+		assert.Contains(t, r.Admin(r.N1, "gpu-cmode status"), "exclusive, mps (pid ")
+		r.Continue(mode)
+		r.Ended(job)
+		assert.Equal(t, "alice", r.Read("owner"))
+		assertServed(t, r.Read("out"), "n1-0 n1-0", 1)
+		assert.Empty(t, r.Admin(r.N1, "ls -A /run/usershm."+job))
+	}
+}

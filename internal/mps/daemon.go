@@ -4,15 +4,11 @@
 package mps
 
 import (
-	"errors"
 	"fmt"
 	"math/rand/v2"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-
-	"golang.org/x/sys/unix"
 
 	"gpu_cmode/internal/rundir"
 )
@@ -44,7 +40,7 @@ type Daemon struct {
 	Version  int       `json:"version"`
 	Dir      string    `json:"dir"`    // the folder of the step that has this copy of the record
 	Folder   string    `json:"folder"` // root's, with two of the user's in it
-	Inode    [2]uint64 `json:"inode"`  // of Folder, with its device; 0 until PID is known
+	Inode    [2]uint64 `json:"inode"`  // of Folder, with its device; 0 while Folder is empty
 	GPUs     []GPU     `json:"gpus"`
 	Unfenced bool      `json:"unfenced"`
 	User
@@ -95,22 +91,7 @@ func (d Daemon) isSame(other Daemon) bool { return d.Folder == other.Folder }
 func (d Daemon) step() string { return filepath.Base(d.Dir) }
 
 // Pipes returns the folder of its sockets.
-func (d Daemon) Pipes() string { return d.Folder + "/pipes" }
-
-// openFolder opens the daemon's folder below root, which may be the "/" of a process that
-// the user controls. It fails unless it finds the folder that we made.
-func (d Daemon) openFolder(root string) (*os.File, error) {
-	folder, err := os.OpenFile(root+d.Folder, unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)
-	if err != nil {
-		return nil, err
-	}
-	var info unix.Stat_t
-	if unix.Fstat(int(folder.Fd()), &info) != nil || info.Uid != 0 || d.PID != 0 && d.Inode != [2]uint64{info.Dev, info.Ino} {
-		_ = folder.Close()
-		return nil, errors.New(d.Folder + " is not the daemon's folder")
-	}
-	return folder, nil
-}
+func (d Daemon) Pipes() string { return d.Folder + "/" + pipesName }
 
 // IsOurs reports whether a value of PipesVar is from this plugin, and not a user's own.
 func IsOurs(pipes string) bool { return strings.HasPrefix(pipes, folderPrefix) }

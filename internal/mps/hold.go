@@ -101,7 +101,9 @@ func (k *Keeper) joinOrReserve(ctx context.Context, order Order, devices []int) 
 // greet checks that a daemon which the step has joined answers.
 func (k *Keeper) greet(ctx context.Context, d Daemon, logs Logs) (Started, error) {
 	joined := Started{Daemon: d}
-	if d.tell(ctx, areYouThere, "", k.NvidiaPath) != nil {
+	dir := d.findDirectory(nil)
+	defer dir.close()
+	if err := d.tell(ctx, areYouThere, dir, k.NvidiaPath); err != nil {
 		return joined, errors.New("the job's MPS daemon runs, but does not answer: submit the job again")
 	}
 	if logs.Asked != "" && logs.Asked != d.Logs {

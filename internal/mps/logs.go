@@ -43,7 +43,7 @@ func (l Logs) folderFor(d Daemon) string {
 	return l.Cwd + "/" + l.Asked + "/" + name
 }
 
-func (d Daemon) privateLogs() string { return d.Folder + "/logs" }
+func (d Daemon) privateLogs() string { return d.Folder + "/" + logsName }
 
 // makeLogs returns the folder for the daemon's logs, and a warning if it is not the one asked for.
 func (d Daemon) makeLogs(ctx context.Context, p programs, logs Logs) (folder, warning string) {

@@ -74,21 +74,19 @@ func startUnblocked(cmd *exec.Cmd) error {
 	return cmd.Start()
 }
 
-// tell has the control program send one line to the daemon, whose "/" is at root.
-func (d Daemon) tell(ctx context.Context, line, root string, nvidiaPath []string) error {
+// tell has the control program send one line to the daemon. It fails if dir is nil.
+func (d Daemon) tell(ctx context.Context, line string, dir *directory, nvidiaPath []string) error {
+	if dir == nil {
+		return d.notOurs()
+	}
 	programs, err := findPrograms(nvidiaPath)
 	if err != nil {
 		return err
 	}
-	folder, err := d.openFolder(root)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = folder.Close() }()
 	cmd := programs.command(ctx, d.User, programs.control)
 	// By descriptor: under job_container/tmpfs, this process's /dev/shm is not the job's.
-	cmd.ExtraFiles = []*os.File{folder}
-	cmd.Env = append(cmd.Env, PipesVar+"=/proc/self/fd/3/pipes")
+	cmd.ExtraFiles = []*os.File{dir.File}
+	cmd.Env = append(cmd.Env, PipesVar+"=/proc/self/fd/3/"+pipesName)
 	cmd.Stdin = strings.NewReader(line + "\n")
 	cmd.SysProcAttr.Pdeathsig = syscall.SIGKILL
 	return cmd.Run()

@@ -3,7 +3,6 @@ package mps
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"os"
 	"runtime"
 
@@ -12,22 +11,25 @@ import (
 	"gpu_cmode/internal/crash"
 )
 
-// removeFolder empties the user's two folders with the user's rights, and removes the rest as root.
-func (d Daemon) removeFolder(root string) error {
-	top, err := d.openFolder(root)
-	if err != nil {
-		return nil //nolint:nilerr // it is gone, or something of a user's has its name
+// removeDirectory empties the user's two directories with the user's rights, and removes the rest as root.
+func (d Daemon) removeDirectory(dir *directory) error {
+	if dir == nil {
+		return nil // it is gone, or its user has renamed it
 	}
-	defer func() { _ = top.Close() }()
-	path := fmt.Sprint("/proc/self/fd/", top.Fd())
-	err = d.removeName(path + "/..")
+	nameErr := d.removeName(dir.shm)
 	done := make(chan error)
-	crash.Go(func() { done <- d.emptyAsUser(int(top.Fd()), "pipes", "logs") })
-	err = cmp.Or(err, <-done)
-	for _, name := range []string{path + "/pipes", path + "/logs", path + "/output", root + d.Folder} {
-		err = cmp.Or(err, ignoreMissing(os.Remove(name)))
+	crash.Go(func() { done <- d.emptyAsUser(dir.fd(), pipesName, logsName) })
+	first := cmp.Or(nameErr, <-done)
+	remove := func(parent int, name string, flags int) {
+		err := unix.Unlinkat(parent, name, flags)
+		first = cmp.Or(first, ignoreMissing(err))
 	}
-	return err
+	remove(dir.fd(), pipesName, unix.AT_REMOVEDIR)
+	remove(dir.fd(), logsName, unix.AT_REMOVEDIR)
+	remove(dir.fd(), outputName, 0)
+	// Whoever can put something else at this name can also remove it.
+	remove(dir.shm, dir.name, unix.AT_REMOVEDIR)
+	return first
 }
 
 // emptyAsUser needs a goroutine of its own, whose thread ends with it.
@@ -36,11 +38,15 @@ func (d Daemon) emptyAsUser(parent int, names ...string) (first error) {
 	if _, _, errno := unix.RawSyscall(unix.SYS_SETGROUPS, 0, 0, 0); errno != 0 {
 		return errno
 	}
-	if err := cmp.Or(unix.Setfsgid(int(d.GID)), unix.Setfsuid(int(d.UID))); err != nil {
+	if err := unix.Setfsgid(int(d.GID)); err != nil {
+		return err
+	}
+	if err := unix.Setfsuid(int(d.UID)); err != nil {
 		return err
 	}
 	for _, name := range names {
-		first = cmp.Or(first, ignoreMissing(empty(parent, name)))
+		err := empty(parent, name)
+		first = cmp.Or(first, ignoreMissing(err))
 	}
 	return first
 }
@@ -59,7 +65,10 @@ func empty(parent int, name string) error {
 	for _, entry := range entries {
 		err := unix.Unlinkat(fd, entry, 0)
 		if errors.Is(err, unix.EISDIR) {
-			err = cmp.Or(empty(fd, entry), unix.Unlinkat(fd, entry, unix.AT_REMOVEDIR))
+			err = empty(fd, entry)
+			if err == nil {
+				err = unix.Unlinkat(fd, entry, unix.AT_REMOVEDIR)
+			}
 		}
 		first = cmp.Or(first, ignoreMissing(err))
 	}

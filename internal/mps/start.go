@@ -1,7 +1,6 @@
 package mps
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -33,32 +32,39 @@ func (k *Keeper) start(ctx context.Context, order Order) (Started, error) {
 	if err := d.Save(); err != nil {
 		return Started{Daemon: d}, err
 	}
-	if d, err = k.launch(ctx, d, programs, logs, order.CPUs); err != nil && d.kill(time.Second, nil, "", func(string) {}) == nil {
-		_ = d.RemoveRecord() // if either fails, the record stays for the release
+	if err := d.makeDirectory(); err != nil {
+		return Started{Daemon: d}, d.undoStart(nil, err)
 	}
-	return Started{d, warning}, err
+	dir, err := d.openNew()
+	if err != nil {
+		return Started{Daemon: d}, d.undoStart(nil, err)
+	}
+	d, err = k.launch(ctx, d, dir, programs, logs, order.CPUs)
+	if err != nil {
+		return Started{d, warning}, d.undoStart(dir, err)
+	}
+	dir.close()
+	return Started{d, warning}, nil
 }
 
-// makeFolders returns a file for the daemon's output.
-func (d *Daemon) makeFolders() (*os.File, error) {
-	if err := os.Mkdir(d.Folder, 0o700); err != nil {
-		return nil, err
+// undoStart closes dir, and returns cause. If anything of the daemon stays, so does its record, for the release.
+func (d Daemon) undoStart(dir *directory, cause error) error {
+	err := d.kill(time.Second, nil, dir, func(string) {})
+	if err == nil {
+		_ = d.RemoveRecord()
 	}
-	output, err := os.Create(d.Folder + "/output")
-	for _, dir := range []string{d.Pipes(), d.privateLogs()} {
-		err = cmp.Or(err, os.Mkdir(dir, 0o700), os.Chown(dir, int(d.UID), int(d.GID)))
-	}
-	var info unix.Stat_t
-	err = cmp.Or(err, unix.Lstat(d.Folder, &info), os.Chmod(d.Folder, 0o711))
-	d.Inode = [2]uint64{info.Dev, info.Ino}
-	return output, err
+	return cause
 }
 
 // launch returns the daemon as far as it has got, also with an error.
-func (k *Keeper) launch(ctx context.Context, d Daemon, programs programs, logs, cpus string) (Daemon, error) {
-	output, err := d.makeFolders()
-	if err != nil {
+func (k *Keeper) launch(ctx context.Context, d Daemon, dir *directory, programs programs, logs, cpus string) (Daemon, error) {
+	d.Inode = dir.inode()
+	if err := d.Save(); err != nil {
 		return d, err
+	}
+	output, err := dir.fill(d.User)
+	if err != nil {
+		return d, fmt.Errorf("%s: %w", d.Folder, err)
 	}
 	defer func() { _ = output.Close() }()
 	// The shell holds the daemon back until it is on record, and in the job's cgroups. With -d,
@@ -85,10 +91,13 @@ func (k *Keeper) launch(ctx context.Context, d Daemon, programs programs, logs, 
 	_ = unix.SchedSetaffinity(d.PID, parseCPUs(cpus))
 	_, _ = io.WriteString(gate, "\n") // if the shell has died, Wait says so
 
-	if err := d.awaitAnswer(ctx, cmd, programs); err != nil {
+	if err := d.awaitAnswer(ctx, cmd, dir, programs); err != nil {
 		return d, fmt.Errorf("%w; %s", err, d.lastWords(programs, logs, output))
 	}
-	d.Closed, d.Named = false, d.Named && k.takeName(d)
+	if d.Named {
+		d.Named = k.takeName(d, dir.shm)
+	}
+	d.Closed = false
 	return d, d.Save()
 }
 
@@ -107,7 +116,7 @@ func parseCPUs(list string) *unix.CPUSet {
 	return &set
 }
 
-func (d Daemon) awaitAnswer(ctx context.Context, cmd *exec.Cmd, programs programs) error {
+func (d Daemon) awaitAnswer(ctx context.Context, cmd *exec.Cmd, dir *directory, programs programs) error {
 	ended := make(chan struct{})
 	crash.Go(func() {
 		_ = cmd.Wait()
@@ -121,7 +130,10 @@ func (d Daemon) awaitAnswer(ctx context.Context, cmd *exec.Cmd, programs program
 			return context.Cause(ctx)
 		case <-time.After(pollInterval):
 		}
-		if _, err := os.Lstat(d.Pipes() + "/control"); err == nil && d.tell(ctx, areYouThere, "", programs.folders) == nil {
+		if !dir.hasSocket() {
+			continue
+		}
+		if err := d.tell(ctx, areYouThere, dir, programs.folders); err == nil {
 			return nil
 		}
 	}

@@ -42,9 +42,9 @@ func (k *Keeper) answers(d Daemon, patience time.Duration) bool {
 	ctx, stop := timed.Limit(patience, context.DeadlineExceeded)
 	defer stop()
 	answered, _ := timed.Start(func() (bool, error) {
-		root, done := d.rootOf(d.processes(nil))
-		defer done()
-		return d.untraceable().tell(ctx, areYouThere, root, k.NvidiaPath) == nil, nil
+		dir := d.findDirectory(d.processes(nil))
+		defer dir.close()
+		return d.untraceable().tell(ctx, areYouThere, dir, k.NvidiaPath) == nil, nil
 	}).Wait(ctx)
 	return answered
 }

@@ -15,39 +15,29 @@ import (
 // quitPatience is how long a daemon may take to quit. It gives its clients one second.
 const quitPatience = 3 * time.Second
 
-// Stop ends the daemon and its server, and removes its folder and its cgroup.
+// Stop ends the daemon and its server, and removes its directory and its cgroup.
 func (d Daemon) Stop(timeout time.Duration, nvidiaPath []string, log func(string)) error {
 	alive := d.processes(nil)
-	root, done := d.rootOf(alive)
-	defer done()
+	dir := d.findDirectory(alive)
 	if len(alive) > 0 {
 		ctx, stop := timed.Limit(min(quitPatience, timeout/2), context.DeadlineExceeded)
 		defer stop()
-		for told := d.untraceable().tell(ctx, "quit -t 1", root, nvidiaPath) == nil; told && len(alive) > 0 && ctx.Err() == nil; {
+		err := d.untraceable().tell(ctx, "quit -t 1", dir, nvidiaPath)
+		for err == nil && len(alive) > 0 && ctx.Err() == nil {
 			time.Sleep(pollInterval)
 			alive = slices.DeleteFunc(alive, hasEnded)
 		}
 	}
-	return d.kill(timeout, alive, root, log)
+	return d.kill(timeout, alive, dir, log)
 }
 
-// rootOf returns the "/" below which the daemon's folder is, until done is called.
-func (d Daemon) rootOf(alive []*os.Process) (root string, done func()) {
-	if _, err := os.Lstat(d.Folder); err != nil && len(alive) > 0 {
-		// The job has its own /dev/shm. Once no process is left there, Slurm removes it with the job.
-		if dir, err := os.Open(fmt.Sprintf("/proc/%d/root", alive[0].Pid)); err == nil {
-			return fmt.Sprint("/proc/self/fd/", dir.Fd()), func() { _ = dir.Close() }
-		}
-	}
-	return "", func() {}
-}
-
-// kill ends what is left of a daemon whose "/" is at root.
-func (d Daemon) kill(timeout time.Duration, alive []*os.Process, root string, log func(string)) error {
+// kill ends what is left of a daemon. It closes dir, which may be nil.
+func (d Daemon) kill(timeout time.Duration, alive []*os.Process, dir *directory, log func(string)) error {
 	ctx, stop := timed.Limit(timeout, errors.New("it outlives SIGKILL"))
 	defer stop()
 	for alive = d.processes(alive); len(alive) > 0; alive = d.processes(alive) {
 		if ctx.Err() != nil {
+			dir.close()
 			return context.Cause(ctx)
 		}
 		for _, process := range alive {
@@ -56,9 +46,11 @@ func (d Daemon) kill(timeout time.Duration, alive []*os.Process, root string, lo
 		time.Sleep(pollInterval)
 	}
 	// What a user has left is litter, and no fault of the node.
-	if _, err := timed.Run(timeout/4, errors.New("it holds too much"), func() (any, error) {
-		return nil, errors.Join(d.removeCgroups(), d.removeFolder(root))
-	}); err != nil {
+	_, err := timed.Run(timeout/4, errors.New("it holds too much"), func() (any, error) {
+		defer dir.close() // only now, since the removal goes on after its time limit
+		return nil, errors.Join(d.removeCgroups(), d.removeDirectory(dir))
+	})
+	if err != nil {
 		log(fmt.Sprintf("leaving %s for the administrator to remove: %v", d.Folder, err))
 	}
 	return nil

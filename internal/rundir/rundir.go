@@ -73,22 +73,32 @@ var ErrBusy error = unix.EWOULDBLOCK
 
 // Lock waits for the lock that belongs to a file. The lock's own file is never removed:
 // a second file of that name would be a second lock.
-func Lock(path string) (unlock func(), err error) { return lock(path+".lock", unix.LOCK_EX) }
+func Lock(path string) (unlock func(), err error) {
+	return lock(path, func(fd int) error { return unix.Flock(fd, unix.LOCK_EX) })
+}
 
 // TryLock is Lock without the wait.
 func TryLock(path string) (unlock func(), err error) {
-	return lock(path+".lock", unix.LOCK_EX|unix.LOCK_NB)
+	return lock(path, func(fd int) error { return unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB) })
 }
 
-func lock(path string, how int) (unlock func(), err error) {
+// LockForJob is Lock with a separate lock for each job: one byte of the file.
+func LockForJob(path string, job uint32) (unlock func(), err error) {
+	return lock(path, func(fd int) error {
+		return unix.FcntlFlock(uintptr(fd), unix.F_OFD_SETLKW, &unix.Flock_t{Type: unix.F_WRLCK, Start: int64(job), Len: 1})
+	})
+}
+
+func lock(path string, take func(fd int) error) (unlock func(), err error) {
+	path += ".lock"
 	fd, err := unix.Open(path, unix.O_RDWR|unix.O_CREAT|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0o600)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	unlock = func() { _ = unix.Close(fd) }
-	err = unix.Flock(fd, how)
+	err = take(fd)
 	for errors.Is(err, unix.EINTR) {
-		err = unix.Flock(fd, how)
+		err = take(fd)
 	}
 	if err != nil {
 		unlock()
