@@ -165,6 +165,12 @@ func (n *Node) recordsWithoutGPU(gpus fence.GPUs) (faults []Status) {
 	return faults
 }
 
+// Devices returns the path of each /dev/nvidiaN.
+func (n *Node) Devices() ([]string, error) {
+	files, err := fence.ListFiles(n.root)
+	return fence.Paths(files.Devices), err
+}
+
 // Vendors says whose GPUs the kernel sees, with or without NVIDIA's driver.
 func (n *Node) Vendors() (nvidia, other bool) {
 	files, _ := fence.ListFiles(n.root)

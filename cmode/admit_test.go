@@ -15,8 +15,7 @@ import (
 func asks(job, id uint32, request string) claim {
 	r, _ := parseRequest(request, nil)
 	step := Step{Job: job, ID: id, User: "alice"}
-	step.Folder = step.prefix() + "1"
-	return claim{Step: step, Mode: r.Mode, MPS: r.MPS}
+	return claim{Step: step, Folder: step.prefix() + "1", Mode: r.Mode, MPS: r.MPS}
 }
 
 func weak(c claim) claim {

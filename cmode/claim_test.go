@@ -243,7 +243,7 @@ func TestJobWideModeComesFromThePrologsNote(t *testing.T) {
 	require.NoError(t, err)
 	assert.Zero(t, request)
 
-	require.NoError(t, h.node().Note(1, job.grant("1"), cmode.Shared))
+	require.NoError(t, h.node().NoteRequest(1, job.grant("1"), cmode.Request{Mode: cmode.Shared}))
 	grant, request, err := h.node().Noted(job.Step)
 	require.NoError(t, err)
 	require.NoError(t, job.launch(h.node(1), grant, request)[0].Err)
@@ -272,4 +272,29 @@ func TestShardGetsNoDaemon(t *testing.T) {
 	defer s.die()
 	result := s.launch(h.node(0), s.grant("0", "SLURM_SHARDS_ON_NODE"), cmode.Request{Mode: cmode.Exclusive, MPS: true})[0]
 	assert.ErrorContains(t, result.Err, "the daemon is for whole GPUs")
+}
+
+func TestClaimIsMadeOnlyIfSlurmstepdTakesTheStepsLock(t *testing.T) {
+	h := newHost(t, "", 0)
+	s := h.begin(1, 0)
+	outcome, err := s.ask(h.node(), s.grant("0"), cmode.Shared)
+	require.NoError(t, err)
+	assert.True(t, outcome.InForce)
+	assert.Equal(t, "S", h.modes())
+	assert.Empty(t, s.end())
+	s.refuseLock = unix.EPIPE
+	assert.ErrorIs(t, s.claim(cmode.Shared, 0), unix.EPIPE)
+	assert.Equal(t, "E", h.modes())
+}
+
+func TestEachTaskGetsTheResultOfItsOwnGPU(t *testing.T) {
+	h := newHost(t, "", 0, 1)
+	h.failOn("SetMode", lost)
+	s := h.begin(1, 0)
+	defer s.die()
+	s.fences = [][]int{{0}, {1}}
+	results := s.launch(h.node(), s.grant("0,1"), cmode.Request{Mode: cmode.Shared})
+	assert.ErrorIs(t, results[0].Err, errDriver)
+	assert.Equal(t, []string{"/dev/nvidia1"}, results[1].Paths)
+	assert.Equal(t, "ES", h.modes())
 }

@@ -58,9 +58,3 @@ func parseList(text string) ([]int, error) {
 	}
 	return positions, nil
 }
-
-// Devices returns the path of each /dev/nvidiaN.
-func (n *Node) Devices() ([]string, error) {
-	files, err := fence.ListFiles(n.root)
-	return fence.Paths(files.Devices), err
-}

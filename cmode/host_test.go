@@ -125,10 +125,11 @@ func (h *host) failOn(method string, fault func() error) {
 type step struct {
 	cmode.Step
 	*host
-	locks  []*os.File
-	folder string  // the last that a worker has made for it
-	fences [][]int // the devices that each task may use; without them, one task has the worker's
-	serve  func(mps.Daemon) (mps.Daemon, error)
+	locks      []*os.File
+	folder     string  // the last that a worker has made for it
+	fences     [][]int // the devices that each task may use; without them, one task has the worker's
+	refuseLock error   // slurmstepd's answer to PassLock
+	serve      func(mps.Daemon) (mps.Daemon, error)
 }
 
 func (h *host) begin(job, id uint32) *step {
@@ -136,13 +137,13 @@ func (h *host) begin(job, id uint32) *step {
 	return &step{Step: cmode.Step{Job: job, ID: id, User: "alice"}, host: h}
 }
 
-// adopt makes a step live whose folder has its name already.
-func (h *host) adopt(s cmode.Step) *step {
-	require.NoError(h.t, os.MkdirAll(h.path("steps/"+s.Folder), 0o700))
-	lock, err := os.Open(h.path("steps/" + s.Folder))
+// adopt makes a step live whose directory has its name already.
+func (h *host) adopt(job, id uint32, folder string) *step {
+	require.NoError(h.t, os.MkdirAll(h.path("steps/"+folder), 0o700))
+	lock, err := os.Open(h.path("steps/" + folder))
 	require.NoError(h.t, err)
 	require.NoError(h.t, unix.Flock(int(lock.Fd()), unix.LOCK_EX))
-	return &step{Step: s, host: h, locks: []*os.File{lock}, folder: s.Folder}
+	return &step{Step: cmode.Step{Job: job, ID: id, User: "alice"}, host: h, locks: []*os.File{lock}, folder: folder}
 }
 
 // tasks implements cmode.Tasks.
@@ -164,6 +165,9 @@ func (t tasks) Probe(paths []string) (answers []fence.Answer) {
 func (tasks) SetDeadline(time.Duration) {}
 
 func (t tasks) PassLock(lock *os.File) error {
+	if t.refuseLock != nil {
+		return t.refuseLock
+	}
 	fd, err := unix.FcntlInt(lock.Fd(), unix.F_DUPFD_CLOEXEC, 0)
 	t.mu.Lock()
 	defer t.mu.Unlock()

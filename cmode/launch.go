@@ -14,7 +14,6 @@ import (
 
 	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/mps"
-	"gpu_cmode/internal/rundir"
 	"gpu_cmode/internal/timed"
 )
 
@@ -50,7 +49,7 @@ type Outcome struct {
 
 // StartTasks is the function behind promise 1. It puts each task's GPUs into the requested mode
 // for as long as the step lives or, without a request, only repairs them. Release puts back what
-// has changed, also after an error. A step that has a Folder must hold its lock already.
+// has changed, also after an error.
 //
 // It also reports whether the driver now has GPUs open that are not the job's.
 func (n *Node) StartTasks(step Step, grant Grant, request Request, tasks Tasks) (results []Result, opensOthers bool) {
@@ -67,7 +66,7 @@ func (n *Node) StartTasks(step Step, grant Grant, request Request, tasks Tasks) 
 	if request.Mode == "" || (request.Weak && sharedBy != "") {
 		return n.withJobsDaemon(make([]Result, len(facts.Tasks)), step, grant, facts), false
 	}
-	if err := cmp.Or(n.dir.Check(), n.checkLock(step), factsErr); err != nil {
+	if err := cmp.Or(n.dir.Check(), factsErr); err != nil {
 		return slices.Repeat([]Result{refusal(request, fence.TheGPUs, err)}, len(facts.Tasks)), false
 	}
 
@@ -89,7 +88,7 @@ func (n *Node) StartTasks(step Step, grant Grant, request Request, tasks Tasks) 
 		request:  request,
 		sharedBy: sharedBy,
 		unfenced: choice.Unfenced,
-		folder:   sync.OnceValues(func() (string, error) { return n.lockFolder(step, tasks) }),
+		folder:   sync.OnceValues(func() (string, error) { return n.lockStep(step, tasks) }),
 	})
 	if request.Weak {
 		results = n.withJobsDaemon(results, step, grant, facts)
@@ -105,28 +104,6 @@ type stepRequest struct {
 	sharedBy string // the variable that shows other jobs may use the same GPUs
 	unfenced bool
 	folder   func() (string, error) // makes and locks the step's, at the first call
-}
-
-func (n *Node) checkLock(step Step) error {
-	if step.Folder != "" && (!rundir.IsStepName(step.Folder) || !n.isLive(step.Folder)) {
-		return n.noLock()
-	}
-	return nil
-}
-
-func (n *Node) noLock() error {
-	return fmt.Errorf("the step holds no lock under %s: slurmd's log says why", n.dir)
-}
-
-func (n *Node) lockFolder(step Step, tasks Tasks) (string, error) {
-	if step.Folder != "" {
-		return step.Folder, nil
-	}
-	folder, err := n.Begin(step)
-	if err != nil {
-		return "", err
-	}
-	return folder, n.dir.CreateStep(folder, tasks.PassLock)
 }
 
 // group is the tasks that have the same GPUs, or that are to have the same MPS daemon.

@@ -12,10 +12,13 @@ import (
 // prefix starts the name of each folder that the step has had.
 func (s Step) prefix() string { return fmt.Sprintf("%d.%s.", s.Job, s.Name()) }
 
-// Begin prepares for a step with a request, and names the folder that must be created and
-// locked for it under /run/gpu_cmode/steps.
-func (n *Node) Begin(step Step) (folder string, err error) {
-	return fmt.Sprintf("%s%x", step.prefix(), time.Now().UnixNano()), n.dir.Create()
+// lockStep makes the step's directory, and leaves its lock with slurmstepd.
+func (n *Node) lockStep(step Step, tasks Tasks) (name string, err error) {
+	if err := n.dir.Create(); err != nil {
+		return "", err
+	}
+	name = fmt.Sprintf("%s%x", step.prefix(), time.Now().UnixNano())
+	return name, n.dir.CreateStep(name, tasks.PassLock)
 }
 
 // isLive reports whether a step's claims count. A step that this process is releasing is live

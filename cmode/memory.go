@@ -1,7 +1,6 @@
 package cmode
 
 import (
-	"cmp"
 	"errors"
 	"os"
 	"slices"
@@ -12,7 +11,7 @@ import (
 // memory is what this process has claimed. It serves to rebuild a missing record.
 type memory struct {
 	mu      sync.Mutex
-	ending  []string // the steps that it is releasing: a folder, or the prefix of one
+	ending  string // the prefix of the step that it is releasing, if any
 	gpus    map[int]remembered
 	folders map[string]*os.File // of the other claims: a lock can be tested after its folder's removal
 }
@@ -67,7 +66,7 @@ func (m *memory) openFolder(name string) *os.File {
 func (m *memory) beginRelease(step Step) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.ending = append(m.ending, cmp.Or(step.Folder, step.prefix()))
+	m.ending = step.prefix()
 }
 
 func (m *memory) isEnding(folder string) bool {
@@ -77,8 +76,7 @@ func (m *memory) isEnding(folder string) bool {
 }
 
 func (m *memory) endingHas(folder string) bool {
-	prefix := folder[:strings.LastIndexByte(folder, '.')+1]
-	return slices.Contains(m.ending, folder) || slices.Contains(m.ending, prefix)
+	return m.ending != "" && strings.HasPrefix(folder, m.ending)
 }
 
 // endingGPUs returns the GPUs whose claims this process is releasing.

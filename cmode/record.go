@@ -30,12 +30,13 @@ type record struct {
 
 type claim struct {
 	Step
-	Mode Mode `json:"mode"`
-	Weak bool `json:"weak,omitempty"`
+	// Folder names the directory that the step's slurmstepd keeps locked. A requeued job gets a
+	// new one, so its old claims stay dead.
+	Folder string `json:"folder"`
+	Mode   Mode   `json:"mode"`
+	Weak   bool   `json:"weak,omitempty"`
 	// MPS says that the step has asked for a daemon.
 	MPS bool `json:"mps,omitempty"`
-	// Guest is only kept for release e4e811f, which marked a step that used another step's daemon.
-	Guest bool `json:"guest,omitempty"`
 }
 
 func (c claim) request() Request { return Request{Mode: c.Mode, MPS: c.MPS, Weak: c.Weak} }

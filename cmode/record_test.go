@@ -15,11 +15,11 @@ import (
 func TestFormat1StillOpens(t *testing.T) {
 	h := newHost(t, "", 0, 1, 2)
 	h.driver.Poke(2, cmode.Shared)
-	job := h.adopt(cmode.Step{Job: 4212, ID: cmode.ExternStep, User: "alice", Folder: "4212.extern.1"})
+	job := h.adopt(4212, cmode.ExternStep, "4212.extern.1")
 	defer job.die()
 	require.NoError(t, os.CopyFS(h.path(""), os.DirFS("testdata/format1")))
-	script := h.adopt(cmode.Step{Job: 4211, ID: cmode.BatchStep, User: "alice", Folder: "4211.batch.18f3a1c2d4e5b607"})
-	inner := h.adopt(cmode.Step{Job: 4211, ID: 3, User: "alice", Folder: "4211.3.18f3a1c9a0b1c2d3"})
+	script := h.adopt(4211, cmode.BatchStep, "4211.batch.18f3a1c2d4e5b607")
+	inner := h.adopt(4211, 3, "4211.3.18f3a1c9a0b1c2d3")
 
 	gpus, err := h.node().Status()
 	require.NoError(t, err)
@@ -28,17 +28,18 @@ func TestFormat1StillOpens(t *testing.T) {
 	assert.Equal(t, "SES", h.modes())
 	assert.Empty(t, script.end())
 	h.epilog(4211)
-	_, err = h.node(1).ClaimNoted(job.Step)
+	grant, request, err := h.node().Noted(job.Step)
 	require.NoError(t, err)
+	require.NoError(t, job.launch(h.node(1), grant, request)[0].Err)
 	assert.Equal(t, "PSE", h.modes())
 }
 
 // These have the fields of format 1 that its first release did not write.
 func TestFormat1WithDefaultsAndDaemonsStillOpens(t *testing.T) {
 	h := newHost(t, "", 0)
-	job := h.adopt(cmode.Step{Job: 4213, ID: cmode.ExternStep, User: "alice", Folder: "4213.extern.18f3a1c2d4e5b601"})
+	job := h.adopt(4213, cmode.ExternStep, "4213.extern.18f3a1c2d4e5b601")
 	defer job.die()
-	owner := h.adopt(cmode.Step{Job: 4213, ID: 0, User: "alice", Folder: "4213.0.18f3a1c2d4e5b602"})
+	owner := h.adopt(4213, 0, "4213.0.18f3a1c2d4e5b602")
 	require.NoError(t, os.CopyFS(h.path(""), os.DirFS("testdata/format1-mps")))
 
 	gpus, err := h.node().Status()
@@ -51,7 +52,7 @@ func TestFormat1WithDefaultsAndDaemonsStillOpens(t *testing.T) {
 	assert.Equal(t, cmode.Request{Mode: cmode.Shared, Weak: true}, request)
 	assert.Regexp(t, `^\[the MPS daemon of job 4213 on /dev/nvidia0 has died[^]]*\]$`, owner.end(), "the sample has no process")
 	assert.Equal(t, "S", h.modes())
-	assert.NoDirExists(t, h.path("steps/"+owner.Folder))
+	assert.NoDirExists(t, h.path("steps/"+owner.folder))
 }
 
 func TestUnreadableRecordIsKeptAndItsGPULeftAlone(t *testing.T) {

@@ -12,9 +12,8 @@ import (
 
 // This file selects GPUs to put back: at a step's end, at a job's end, and before a step.
 
-// Release puts back the GPUs of a step that is ending, which it knows by its Folder or,
-// without one, by its numbers. It returns an error for each GPU that it leaves for later,
-// and for each MPS daemon that has died under the step.
+// Release puts back the GPUs of a step that is ending. It returns an error for each GPU that it
+// leaves for later, and for each MPS daemon that has died under the step.
 func (n *Node) Release(step Step) (failures []error) {
 	ctx, stop := n.limits.end.start()
 	defer stop()

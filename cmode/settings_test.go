@@ -25,9 +25,9 @@ func TestValuesAreReadInAnyLetterCase(t *testing.T) {
 	for text, want := range map[string]cmode.Mode{
 		"shared": cmode.Shared, "Exclusive": cmode.Exclusive, "EXCLUSIVE_PROCESS": cmode.Exclusive, "proHIBited": cmode.Prohibited,
 	} {
-		mode, err := parse(t, "").Permit(text)
+		request, err := parse(t, "").Request(text)
 		require.NoError(t, err)
-		assert.Equal(t, want, mode)
+		assert.Equal(t, want, request.Mode)
 	}
 }
 
@@ -37,7 +37,7 @@ func TestRefusalOffersOnlyWhatTheSiteAllows(t *testing.T) {
 		"previous":   `unknown mode "previous": use shared or exclusive`,
 		"0":          `unknown mode "0" (tools disagree on what the numbers mean): use shared or exclusive`,
 	} {
-		_, err := parse(t, "allow=shared,exclusive_process,shared").Permit(text)
+		_, err := parse(t, "allow=shared,exclusive_process,shared").Request(text)
 		assert.EqualError(t, err, want)
 	}
 }
@@ -194,13 +194,13 @@ func FuzzValue(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		mode, err := parse(t, "").Permit(text)
+		request, err := parse(t, "").Request(text)
 		if err != nil {
 			requireShortPlainLine(t, err)
 			return
 		}
-		require.Contains(t, allModes, mode)
-		require.Contains(t, strings.ToLower(text), string(mode))
+		require.Contains(t, allModes, request.Mode)
+		require.Contains(t, strings.ToLower(text), string(request.Mode))
 	})
 }
 

@@ -21,9 +21,6 @@ type Step struct {
 	Job  uint32 `json:"job"`
 	ID   uint32 `json:"step"`
 	User string `json:"user"`
-	// Folder is the name, from Node.Begin, of the folder that the step's slurmstepd keeps
-	// locked. A requeued job gets a new one, so its old claims stay dead.
-	Folder string `json:"folder"`
 }
 
 // Name is the step's name in Slurm's own output: its number, batch, interactive or extern.

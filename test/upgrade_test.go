@@ -1,7 +1,6 @@
 package test
 
 import (
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -18,31 +17,12 @@ func install(r *rig.Rig, file string) {
 	}
 }
 
-func TestPromiseJobOfTheFirstReleaseRunsThroughAnUpgrade(t *testing.T) {
-	r := rig.Own(t, cluster.Options{})
-	install(r, "4fdf955.so")
-	job := r.OK(`sbatch --parsable -o out -N2 --gres gpu:2 --gpu_cmode=shared --wrap '
-		srun -N1 -w n1 --gres gpu:1 --gpu_cmode=prohibited hold a; $Q
-		srun -N1 -w n1 --gres gpu:1 --gpu_cmode=exclusive $Q; $Q'`)
-	r.Reached("a")
-	modesBecome(r, "PSEE", "SSEE")
-	require.Empty(t, r.N1.Workers(), "the first release keeps no worker")
-	assert.Contains(t, r.Admin(r.N1, "gpu-cmode status"), strings.ReplaceAll("job N step 0 (alice), job N step batch (alice), job N step extern (alice)", "N", job))
-
-	install(r, "gpu_cmode.so")
-	r.Continue("a")
-	r.Ended(job)
-	assert.Equal(t, lines(shared, shared, exclusive, shared, shared), r.Read("out"))
-	// On cgroup v2 Slurm can kill a release, which the first release's hook leaves to the epilog.
-	assert.NotRegexp(t, "gpu_cmode: .*cannot", r.N1.Log()+r.N2.Log())
-}
-
 func TestPromiseOldAndNewStepsHoldAnMPSDaemonTogether(t *testing.T) {
 	t.Parallel()
 	for _, last := range []string{"old", "new"} {
 		t.Run("the "+last+" step ends last", func(t *testing.T) {
 			r := rig.Own(t, cluster.Options{Plugin: allowMPS})
-			install(r, "8fd4790.so")
+			install(r, "released.so")
 			job := allocate(r, "-w n1 --gres gpu:1")
 			srun := "srun --overlap --gpu_cmode=mps --jobid " + job + " "
 			steps := map[string]*rig.Held{"old": r.Hold("alice", "old", srun+"bash -c 'hold old; cuda-app'")}
@@ -59,29 +39,13 @@ func TestPromiseOldAndNewStepsHoldAnMPSDaemonTogether(t *testing.T) {
 	}
 }
 
-func TestPromiseMPSJobWithTheLongPathRunsThroughAnUpgrade(t *testing.T) {
-	r := rig.Own(t, cluster.Options{Plugin: allowMPS})
-	install(r, "8fd4790.so")
-	job := r.OK(`sbatch --parsable -o out -N2 --ntasks-per-node=2 --gres gpu:2 --gpu_cmode=mps --wrap '
-		srun --overlap --gpu-bind=single:1 hold ranks & hold script
-		cuda-app; srun --overlap --gpu-bind=single:1 cuda-app; env -u SLURM_GPU_CMODE srun --overlap -N1 -n1 -w n1 cuda-app
-		touch ranks.go; wait; srun --gpu-bind=single:1 cuda-app >after'`)
-	r.Until("the old release has a daemon for each GPU on n2", func() bool { return len(r.N2.Daemons()) == 2 && r.N2.Workers("child") == nil })
-	r.Reached("ranks")
-	install(r, "gpu_cmode.so")
-	r.Continue("script")
-	r.Ended(job)
-	assertServed(t, r.Read("out"), "n1-0 n1-0 n1-0 n1-1 n2-0 n2-1", 3)
-	assertServed(t, r.Read("after"), "n1-0 n1-1 n2-0 n2-1", 2)
-}
-
-// The old worker has the daemon's lock while its helper, which is of the new release, starts or joins.
+// The worker is the old program, but its helper is the new one.
 func TestPromiseMPSStepThatIsStartingRunsThroughAnUpgrade(t *testing.T) {
 	r := rig.Own(t, cluster.Options{Plugin: allowMPS + " timeout=3600"})
 	job := allocate(r, "-w n1 --gres gpu:1")
 	var steps []*cluster.Process
 	for _, name := range []string{"starts", "joins"} {
-		install(r, "8fd4790.so")
+		install(r, "released.so")
 		r.N1.Faults("nvmlDeviceGetComputeMode 0 hang 0")
 		calls := r.N1.Calls("nvmlDeviceGetComputeMode")
 		steps = append(steps, r.Login.Start("alice", "srun --overlap --gpu_cmode=mps --jobid "+job+" cuda-app hold "+name))
@@ -101,7 +65,7 @@ func TestPromiseJobWithWorkersAndADaemonRunsThroughAnUpgrade(t *testing.T) {
 	for name, killWorkers := range map[string]bool{"its workers release": false, "new workers release": true} {
 		t.Run(name, func(t *testing.T) {
 			r := rig.Own(t, cluster.Options{Plugin: allowMPS + " default=shared"})
-			install(r, "e4e811f.so")
+			install(r, "released.so")
 			r.N1.SetModes("SSSS")
 			r.N2.SetModes("SSSS")
 			job := r.OK(`sbatch --parsable -o out -N2 --gres gpu:2 --gpu_cmode=mps --wrap '
@@ -111,7 +75,7 @@ func TestPromiseJobWithWorkersAndADaemonRunsThroughAnUpgrade(t *testing.T) {
 			r.Reached("a")
 			r.Reached("b")
 			modesBecome(r, "EESS", "PESS")
-			require.Len(t, r.N1.Workers(), 3, "the extern step's, the script's and the inner step's")
+			r.Until("only the script and the inner step have a worker", func() bool { return len(r.N1.Workers()) == 2 })
 			require.Len(t, r.N1.Daemons(), 1)
 
 			install(r, "gpu_cmode.so")
@@ -123,11 +87,6 @@ func TestPromiseJobWithWorkersAndADaemonRunsThroughAnUpgrade(t *testing.T) {
 			r.Continue("b")
 			r.Reached("c")
 			modesBecome(r, "EESS", "EESS")
-			if cluster.Slurm() >= 2505 && cluster.CgroupV2() { // which would wait for that release's workers, and drain the nodes
-				for _, node := range r.Nodes() {
-					node.Root("kill -9 " + strings.Join(node.Workers("step=4294967292"), " "))
-				}
-			}
 			r.Continue("c")
 			r.Ended(job)
 			assertServed(t, r.Read("out"), "n1-0 n1-0 n1-0 n1-0", 1)

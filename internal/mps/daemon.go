@@ -46,7 +46,6 @@ type Daemon struct {
 	User
 	PID int `json:"pid"` // also its session's; 0 until it is about to start
 
-	// Release e4e811f wrote none of these. Its daemons are in a task's cgroups.
 	Closed  bool     `json:"starting,omitempty"` // no step may join it: it has not answered yet, or is being stopped
 	Named   bool     `json:"named,omitempty"`    // it has the job's name; before its start, that it should
 	Cgroups []Cgroup `json:"cgroups,omitempty"`

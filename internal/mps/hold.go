@@ -19,9 +19,6 @@ type Order struct {
 	Daemon
 	Logs Logs
 	CPUs string // the job's on this node, as in "0-3,8"; empty if Slurm does not say
-	// ByOldWorker is for a worker of 8fd4790 or before. That one keeps the lock on the records
-	// meanwhile, counts failures itself, and names a running daemon only if it holds it already.
-	ByOldWorker bool
 }
 
 // Started is a daemon that answers.
@@ -39,9 +36,6 @@ var ErrPartly = errors.New("the job's MPS daemon has only some of the task's GPU
 func (k *Keeper) Hold(ctx context.Context, order Order) (Started, error) {
 	if order.UID == 0 {
 		return Started{}, errors.New("a daemon of root's would serve every user: submit the job as another user")
-	}
-	if order.PID != 0 {
-		return k.greet(ctx, order.Daemon, order.Logs)
 	}
 	for {
 		joined, doneStarting, err := k.joinOrReserve(ctx, order, order.Devices())
@@ -65,11 +59,9 @@ func (k *Keeper) Hold(ctx context.Context, order Order) (Started, error) {
 // joinOrReserve copies the record of the job's daemon into the step's folder. If there is no daemon
 // it takes startLock, or returns rundir.ErrBusy. Meanwhile it has recordsLock on the given devices.
 func (k *Keeper) joinOrReserve(ctx context.Context, order Order, devices []int) (joined *Daemon, doneStarting func(), err error) {
-	unlock := func() {}
-	if !order.ByOldWorker {
-		if unlock, err = k.lock(ctx, recordsLock, devices); err != nil {
-			return nil, nil, fmt.Errorf("cannot lock the MPS daemon's records: %w", err)
-		}
+	unlock, err := k.lock(ctx, recordsLock, devices)
+	if err != nil {
+		return nil, nil, fmt.Errorf("cannot lock the MPS daemon's records: %w", err)
 	}
 	defer unlock()
 	// The lock comes first. Otherwise a start could finish between our look and our lock.
@@ -86,7 +78,7 @@ func (k *Keeper) joinOrReserve(ctx context.Context, order Order, devices []int) 
 		return nil, nil, err
 	case !all[0].HasAll(order.Devices()):
 		return nil, nil, ErrPartly
-	case !order.ByOldWorker && !slices.Equal(devices, all[0].Devices()):
+	case !slices.Equal(devices, all[0].Devices()):
 		unlock() // another task of this step may have the daemon's other GPUs, and write the same file
 		return k.joinOrReserve(ctx, order, all[0].Devices())
 	}
@@ -124,7 +116,7 @@ func (k *Keeper) startFirst(ctx context.Context, order Order) (Started, error) {
 		}
 	}
 	started, err := k.start(ctx, order)
-	if started.PID != 0 && !order.ByOldWorker { // else no daemon has been tried
+	if started.PID != 0 { // else no daemon has been tried
 		k.countStart(order.Daemon, err == nil)
 	}
 	return started, err

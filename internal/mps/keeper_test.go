@@ -97,12 +97,6 @@ func TestNoStepJoinsOrLeavesWhileTheRecordsAreLocked(t *testing.T) {
 	_, err = n.Hold(n.within(50*time.Millisecond), n.order("7.1.a", 1))
 	assert.ErrorContains(t, err, "cannot lock")
 
-	old := n.order("7.2.a", 0)
-	old.ByOldWorker = true // which has that lock
-	joined, err := n.try(old)
-	require.NoError(t, err)
-	require.NoError(t, joined.RemoveRecord())
-
 	n.end("7.0.a")
 	release := timed.Start(func() (any, error) { return n.releaseDaemon([]Daemon{d}) })
 	_, err = release.Wait(n.within(200 * time.Millisecond))

@@ -1,8 +1,12 @@
 package mps
 
 import (
+	"encoding/json"
 	"os"
+	"path/filepath"
 	"testing"
+
+	"gpu_cmode/internal/rundir"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -96,4 +100,22 @@ func TestTaskSeesUUIDsOnlyIfItHasPartOfItsDaemonsGPUs(t *testing.T) {
 	d.Unfenced = true
 	assert.Equal(t, "0,1", d.Client(d.GPUs).Visible)
 	assert.Equal(t, "GPU-d", d.Client(d.GPUs[1:]).Visible)
+}
+
+func TestFilesOfTheLastVersionOpenWhole(t *testing.T) {
+	const samples = "../../cmode/testdata/format1-full/"
+	contents := map[string]rundir.Content{samples + "failed2": &failedStarts{}}
+	records, _ := filepath.Glob(samples + "steps/*/mps*")
+	require.Len(t, records, 3)
+	for _, path := range records {
+		contents[path] = &Daemon{}
+	}
+	for path, content := range contents {
+		stored, err := os.ReadFile(path)
+		require.NoError(t, err)
+		require.NoError(t, rundir.Decode(stored, content), path)
+		written, err := json.Marshal(content)
+		require.NoError(t, err)
+		assert.JSONEq(t, string(stored), string(written), path)
+	}
 }

@@ -21,6 +21,7 @@ contents:
   - {expand: true, src: "${STAGE}/usr/lib/systemd/system/*", dst: /usr/lib/systemd/system/}
   - {type: dir, dst: /usr/share/doc/gpu-cmode}
   - {src: README.md, dst: /usr/share/doc/gpu-cmode/README.md}
+  - {src: CHANGELOG.md, dst: /usr/share/doc/gpu-cmode/CHANGELOG.md}
   - {type: dir, dst: /usr/share/doc/gpu-cmode/docs}
   - {src: docs/*.md, dst: /usr/share/doc/gpu-cmode/docs/}
 scripts:

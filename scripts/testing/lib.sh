@@ -147,25 +147,25 @@ build_kit() {
 	chmod -R a+rX "$build" # whatever the umask, the cluster's users must read them
 }
 
-# unpack_commit COMMIT FOLDER puts an earlier release's source into FOLDER.
-unpack_commit() {
-	git cat-file -e "$1" || die "this needs commit $1: use a full git clone"
-	mkdir -p "$2"
-	git archive "$1" | tar -x -C "$2"
+# The last version that sites may run. Its jobs must run through an upgrade to this one.
+released=f0574ee
+
+# unpack_released FOLDER puts that version's source into FOLDER.
+unpack_released() {
+	git cat-file -e $released || die "this needs commit $released: use a full git clone"
+	mkdir -p "$1"
+	git archive $released | tar -x -C "$1"
 }
 
-# build_released puts into $build the plugins of earlier releases, whose steps and records
-# every later one must understand.
+# build_released puts that version's plugin into $build.
 build_released() {
-	local commit tree=$build/released
-	for commit in 4fdf955 e4e811f 8fd4790; do
-		[ ! -e "$build/$commit.so" ] || continue
-		unpack_commit $commit "$tree"
-		make --no-print-directory -s -C "$tree" VERSION=$commit CPPFLAGS="-I$root/opt/include" build/gpu_cmode.so
-		mv "$tree/build/gpu_cmode.so" "$build/$commit.so"
-		chmod a+rx "$build/$commit.so"
-		rm -r "$tree"
-	done
+	local tree=$build/released
+	[ ! -e "$build/released.so" ] || return 0
+	unpack_released "$tree"
+	make --no-print-directory -s -C "$tree" VERSION=$released CPPFLAGS="-I$root/opt/include" build/gpu_cmode.so
+	mv "$tree/build/gpu_cmode.so" "$build/released.so"
+	chmod a+rx "$build/released.so"
+	rm -r "$tree"
 }
 
 # run_isolated PROGRAM [ARGUMENT...] runs a program that starts test clusters.

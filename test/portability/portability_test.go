@@ -13,24 +13,25 @@ import (
 	"gpu_cmode/test/internal/rig"
 )
 
-// claimAndRelease plays slurmstepd's part on a node, with another system's loader and libc.
+// claimAndRelease runs a worker and the command with another system's loader and libc. The worker
+// releases the claim of a step whose own worker has been killed.
 func claimAndRelease(t *testing.T, build, loader, libraries string, show ...string) {
 	r := rig.Own(t, cluster.Options{Show: show})
+	job := r.Hold("alice", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=shared hold a")
 	out := r.Admin(r.N1, fmt.Sprintf(`set -e
 		run="%[1]s --library-path %[2]s:/kit/%[3]s /kit/%[3]s"
-		worker() { $run/gpu_cmode.so $1 hook=1 job=7 step=0 uid=0 node=n1 folder=$folder option=shared env=SLURM_STEP_GPUS=1 3>&1; }
-		folder=$(worker begin | sed -n 's/^hold //p')
-		mkdir /run/gpu_cmode/steps/$folder
-		{ flock 9; worker claim; $run/gpu-cmode status | grep nvidia1; } 9</run/gpu_cmode/steps/$folder
-		worker release`, loader, libraries, build))
+		$run/gpu_cmode.so check hook=2 client=srun option=shared 3>&1
+		$run/gpu-cmode status | grep nvidia0
+		kill -9 %[4]s
+		$run/gpu_cmode.so release hook=2 job=1 step=0 node=n1 3>&1`, loader, libraries, build, r.N1.Workers()[0]))
 	assert.Equal(t, `deadline 33000
-log job 7 step 0 (root): GPU-n1-1 (/dev/nvidia1): exclusive -> shared
-set SLURM_STEP_GPU_CMODE=shared
 ok
-/dev/nvidia1  GPU-n1-1  shared     job 7 step 0 (root)
+/dev/nvidia0  GPU-n1-0  shared     job 1 step 0 (alice)
 deadline 27000
-log end of job 7 step 0 (root): GPU-n1-1 (/dev/nvidia1): shared -> exclusive
+log end of job 1 step 0 (alice): GPU-n1-0 (/dev/nvidia0): shared -> exclusive
 ok`, out)
+	assert.Equal(t, "EEEE", r.N1.Modes())
+	job.Finish()
 }
 
 func TestWorkerAndCommandRunOnAarch64(t *testing.T) {

@@ -22,10 +22,7 @@ import (
 // childsOrder is what the step's worker sends.
 type childsOrder struct {
 	mps.Daemon
-	// Within is what is left of the launch's time. A worker of release e4e811f sends none.
-	Within time.Duration `json:"within"`
-	// TakesLock leaves the lock on the daemon's records to the helper. A worker of 8fd4790 or before has it itself.
-	TakesLock bool `json:"takes_lock"`
+	Within time.Duration `json:"within"` // what is left of the launch's time
 }
 
 // childsAnswer is what the child sends before it exits. The task then sends "done".
@@ -37,7 +34,7 @@ type childsAnswer struct {
 // StartDaemon is the step's side of that.
 func (t waitingTasks) StartDaemon(number int, daemon mps.Daemon, within time.Duration) (mps.Started, error) {
 	task := t.sockets[number]
-	order, err := json.Marshal(childsOrder{daemon, within, true})
+	order, err := json.Marshal(childsOrder{daemon, within})
 	// If the child does not start, the task reads the order, and passes over it.
 	if err := cmp.Or(err, task.send("child"), task.send(string(order))); err != nil {
 		return mps.Started{}, fmt.Errorf("the task has ended: %w", err)
@@ -58,7 +55,7 @@ func (t waitingTasks) StartDaemon(number int, daemon mps.Daemon, within time.Dur
 // holdDaemon is the helper's side.
 func (w worker) holdDaemon(step socket) {
 	var answer childsAnswer
-	order := childsOrder{Within: w.settings.Timeout}
+	var order childsOrder
 	line, _ := step.receive()
 	err := json.Unmarshal([]byte(line), &order)
 	if err = cmp.Or(err, dieWithTask(step)); err == nil {
@@ -67,7 +64,7 @@ func (w worker) holdDaemon(step socket) {
 		dir := rundir.Under(w.root)
 		keeper := mps.Keeper{Dir: dir, IsLive: dir.IsLive, NvidiaPath: w.settings.NvidiaPath, Log: (&reply{out: step}).log}
 		order.User = w.user
-		answer.Started, err = keeper.Hold(ctx, mps.Order{Daemon: order.Daemon, Logs: w.logs(), CPUs: w.cpus, ByOldWorker: !order.TakesLock})
+		answer.Started, err = keeper.Hold(ctx, mps.Order{Daemon: order.Daemon, Logs: w.logs(), CPUs: w.cpus})
 	}
 	if err != nil {
 		answer.Error = err.Error()
@@ -87,7 +84,5 @@ func dieWithTask(step socket) error {
 }
 
 func (w worker) logs() mps.Logs {
-	// An earlier hook sends no cwd. Without any, a relative path fails with a warning.
-	tasks, _ := os.Readlink(fmt.Sprintf("/proc/%d/cwd", os.Getppid()))
-	return mps.Logs{Asked: w.env[mps.LogsVar], Cwd: cmp.Or(w.cwd, tasks), Name: fmt.Sprintf("mps.%d.%s.%s", w.step.Job, w.step.Name(), w.node)}
+	return mps.Logs{Asked: w.env[mps.LogsVar], Cwd: w.cwd, Name: fmt.Sprintf("mps.%d.%s.%s", w.step.Job, w.step.Name(), w.node)}
 }

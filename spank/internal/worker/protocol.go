@@ -14,10 +14,12 @@ import (
 	"gpu_cmode/internal/mps"
 )
 
+const oldestProtocol = 2
+
 // request is a hook's command line: a verb, then key=value words.
 //
-// An upgrade replaces the plugin under running steps, so the hook may be of any earlier
-// release. Verbs and keys keep their meaning for good, a new key needs a default, and a
+// An upgrade replaces the plugin under running steps, so the hook may be of an earlier
+// version. Verbs and keys keep their meaning, a new key needs a default, and a
 // new kind of reply line may go only to a hook whose "hook" number knows it.
 type request struct {
 	verb   string
@@ -41,6 +43,7 @@ func parse(words []string) (request, error) {
 		return request{}, errors.New("no verb")
 	}
 	r := request{verb: words[0], env: map[string]string{}}
+	var protocol uint32
 	for _, word := range words[1:] {
 		key, value, _ := strings.Cut(word, "=")
 		var err error
@@ -49,8 +52,8 @@ func parse(words []string) (request, error) {
 			r.step.Job, err = parseID(value)
 		case "step":
 			r.step.ID, err = parseID(value)
-		case "folder":
-			r.step.Folder = value
+		case "hook":
+			protocol, err = parseID(value)
 		case "tasks":
 			r.tasks, err = parseID(value)
 		case "uid":
@@ -84,6 +87,9 @@ func parse(words []string) (request, error) {
 		if err != nil {
 			return request{}, fmt.Errorf("bad %s", key)
 		}
+	}
+	if protocol < oldestProtocol {
+		return request{}, fmt.Errorf("it speaks protocol %d, which this version no longer does: start the step again", protocol)
 	}
 	return r, nil
 }

@@ -31,5 +31,5 @@ func (l *taskList) processEnded(task int) {
 // complete reports whether the step can be judged.
 func (l *taskList) complete() bool { return l.placed && len(l.heard) >= l.tasks }
 
-// allGone reports whether every task that we know of has gone. A hook of release e4e811f names none.
+// allGone reports whether every task that we know of has gone.
 func (l *taskList) allGone() bool { return len(l.named) > 0 && l.running == 0 }

@@ -86,7 +86,7 @@ func (w worker) answerHook(hook *reply) {
 		hook.deadline(mend)
 		w.epilog(h, hook)
 	default:
-		hook.verdict(w.answerHook1(h, hook))
+		hook.verdict(hook.report(fmt.Errorf("cannot understand the hook: unknown verb %.20q", w.verb)))
 	}
 }
 
@@ -122,7 +122,6 @@ func (w worker) epilog(h host, hook *reply) {
 		hook.verdict(!drain)
 		return
 	}
-	leaveGroup()
 	hook.line("detach", "")
 	background()
 }

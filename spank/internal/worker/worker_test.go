@@ -30,46 +30,16 @@ func serve(root string, driver cmode.Driver, words []string) string {
 	return out.String()
 }
 
-// These words and replies never change: a step that began before an upgrade still sends
-// the former, and knows only the latter.
-func TestHook1IsUnderstood(t *testing.T) {
-	root, driver := newRoot(t), mock.New(0)
-	const step = " hook=1 job=7 step=0 uid=0 node=n1 arg=timeout=5 env=SLURM_STEP_GPUS=0 "
-	call := func(words string) string { return serve(root, driver, strings.Fields(words)) }
-
-	assert.Equal(t, "deadline 33000\nok\n", call("check hook=1 option=shared client=srun"))
-	assert.Regexp(t, `^deadline 8000
-set SLURM_GPU_CMODE=shared
-unset SLURM_SPANK_GPU_CMODE
-hold 7\.0\.[0-9a-f]+
-watch /dev/nvidia0
-ok
-$`, call("begin"+step+"env=SLURM_SPANK_GPU_CMODE=Shared"))
-
-	require.NoError(t, os.Mkdir(root+"/run/gpu_cmode/steps/7.0.1", 0o700))
-	folder, err := os.Open(root + "/run/gpu_cmode/steps/7.0.1")
-	require.NoError(t, err)
-	require.NoError(t, unix.Flock(int(folder.Fd()), unix.LOCK_EX))
-	assert.Equal(t, `deadline 8000
-log job 7 step 0 (root): GPU-0 (/dev/nvidia0): exclusive -> shared
-set SLURM_STEP_GPU_CMODE=shared
-ok
-`, call("claim"+step+"folder=7.0.1 env=SLURM_GPU_CMODE=shared"))
-
-	require.NoError(t, folder.Close())
-	assert.Equal(t, `deadline 8000
-log end of job 7 step 0 (root): GPU-0 (/dev/nvidia0): shared -> exclusive
-ok
-`, call("release"+step+"folder=7.0.1"))
-	for _, verb := range []string{"prolog", "claim-job", "epilog"} {
-		assert.Regexp(t, `^deadline \d+\nok\n$`, call(verb+" hook=1 job=7 step=4294967292 uid=0 node=n1"))
+func TestUnknownKeyIsIgnoredButAnUnknownVerbOrAnOldProtocolIsRefused(t *testing.T) {
+	const refusal = "error cannot understand the hook: "
+	for words, reply := range map[string]string{
+		"check hook=3 colour=red":           "deadline 33000\nok\n",
+		"paint hook=2":                      refusal + "unknown verb \"paint\"\nfail\n",
+		"claim hook=2":                      refusal + "unknown verb \"claim\"\nfail\n",
+		"release hook=1 job=7 folder=7.0.1": refusal + "it speaks protocol 1, which this version no longer does: start the step again\nfail\n",
+	} {
+		assert.Equal(t, reply, serve(newRoot(t), mock.New(), strings.Fields(words)))
 	}
-	assert.Equal(t, "deadline 33000\nskip\nok\n", call("begin hook=1 job=7 step=0"))
-}
-
-func TestKeyOfALaterHookIsIgnoredAndItsVerbRefused(t *testing.T) {
-	assert.Equal(t, "deadline 33000\nok\n", serve(newRoot(t), mock.New(), []string{"check", "hook=3", "colour=red"}))
-	assert.Equal(t, "error cannot understand the hook: unknown verb \"paint\"\nfail\n", serve(newRoot(t), mock.New(), []string{"paint"}))
 }
 
 func TestCAndGoNameTheSameVariables(t *testing.T) {
@@ -88,9 +58,9 @@ func TestCAndGoNameTheSameVariables(t *testing.T) {
 
 func FuzzProtocol(f *testing.F) {
 	for _, seed := range []string{
-		"", "check\x00option=a\nok\x00earlier=", "claim\x00job=-1", "epilog\x00job=1\x00arg=drain=yes",
-		"claim\x00node=\nok\n\x00env=SLURM_STEP_GPUS=0\x00option=shared\x00folder=../..",
-		"begin\x00step=4294967292\x00env=\x00env==", "claim\x00env=SLURM_STEP_GPUS=0\x00node=" + strings.Repeat("é", 2000),
+		"", "check\x00hook=2\x00option=a\nok\x00earlier=", "release\x00hook=2\x00job=-1", "epilog\x00hook=2\x00job=1\x00arg=drain=yes",
+		"prolog\x00hook=2\x00node=\nok\n\x00env=SLURM_JOB_GPUS=0\x00option=shared", "release\x00hook=1",
+		"release\x00hook=2\x00step=4294967292\x00env=\x00env==", "paint\x00hook=2\x00node=" + strings.Repeat("é", 2000),
 	} {
 		f.Add(seed)
 	}
@@ -100,7 +70,7 @@ func FuzzProtocol(f *testing.F) {
 		}
 		driver := mock.New(0)
 		reply := serve(newRoot(t), driver, strings.Split(words, "\x00"))
-		require.Regexp(t, `^((deadline|log|warn|error|set|unset|hold|watch) [^\x00-\x1f]+\n|skip\n)*(ok|fail)\n$`, reply)
+		require.Regexp(t, `^((deadline|log|warn|error|set|unset) [^\x00-\x1f]+\n)*(ok|fail)\n$`, reply)
 		for line := range strings.Lines(reply) {
 			require.Less(t, len(line), 1024)
 		}

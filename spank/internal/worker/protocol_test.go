@@ -1,0 +1,70 @@
+package worker
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"gpu_cmode/cmode"
+	"gpu_cmode/internal/timed"
+	"gpu_cmode/nvml/mock"
+)
+
+// heard returns the lines that wait in a socket, up to one that starts with last.
+func heard(from socket, last string) (lines []string) {
+	for {
+		line, _ := from.receive()
+		lines = append(lines, strings.TrimSpace(line))
+		if line == "" || strings.HasPrefix(line, last) {
+			return lines
+		}
+	}
+}
+
+// These words and lines never change: a step that began before an upgrade still sends the former,
+// and knows only the latter.
+func TestProtocol2IsUnderstood(t *testing.T) {
+	root, driver := newRoot(t), mock.New(0)
+	const step = " hook=2 node=n1 env=SLURM_CONF=/dev/null job=7 step=0 tasks=1 uid=0 gid=0 client=slurmstepd group=0 " +
+		"arg=timeout=5 env=SLURM_SPANK_GPU_CMODE=Shared env=SLURM_STEP_GPUS=0"
+	assert.Equal(t, "deadline 33000\nok\n", serve(root, driver, strings.Fields("check hook=2 client=srun option=shared")))
+
+	slurmstepd, channel := socketPair(t)
+	defer slurmstepd.close()
+	task, tasksEnd := socketPair(t)
+	worker := timed.Start(func() (any, error) {
+		hooks := os.NewFile(uintptr(channel), "hooks")
+		Serve(strings.Fields("step"+step), hooks, root, func(cmode.Settings) cmode.Driver { return driver })
+		return nil, hooks.Close()
+	})
+	require.NoError(t, slurmstepd.send(fmt.Sprint("process 0 ", os.Getpid())))
+	require.NoError(t, slurmstepd.send("placed"))
+	require.NoError(t, slurmstepd.send("task 0", int(tasksEnd)))
+	assert.Equal(t, []string{"deadline 300000", "probe /dev/nvidia0"}, heard(task, "probe"))
+	require.NoError(t, task.send("0 "))
+	assert.Equal(t, []string{
+		"deadline 8000",
+		"log job 7 step 0 (root): GPU-0 (/dev/nvidia0): exclusive -> shared",
+		"log job 7 step 0 (root): request=shared result=shared gpus=/dev/nvidia0",
+		"set SLURM_GPU_CMODE=shared",
+		"unset SLURM_SPANK_GPU_CMODE",
+		"set SLURM_STEP_GPU_CMODE=shared",
+		"ok",
+	}, heard(task, "ok"))
+	line, lock := slurmstepd.receive()
+	defer lock.close()
+	assert.Equal(t, "deadline 8000", line)
+
+	hook, hooksEnd := socketPair(t)
+	require.NoError(t, slurmstepd.send("release", int(hooksEnd)))
+	assert.Equal(t, []string{"deadline 8000", "log end of job 7 step 0 (root): GPU-0 (/dev/nvidia0): shared -> exclusive", "ok"}, heard(hook, "ok"))
+	_, err := worker.Wait(t.Context())
+	require.NoError(t, err)
+	for _, verb := range []string{"release", "prolog", "epilog"} {
+		assert.Equal(t, "deadline 8000\nok\n", serve(root, driver, strings.Fields(verb+" hook=2 node=n1 job=7 step=0 arg=timeout=5 env=SLURM_CONF=/dev/null")), verb)
+	}
+}
