@@ -11,6 +11,7 @@ import (
 
 	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/mps"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
 	"gpu_cmode/internal/timed"
 )
@@ -19,13 +20,13 @@ import (
 
 // Status is one GPU as an administrator sees it.
 type Status struct {
-	GPU
-	Path     string // empty if the driver could not even name the GPU
-	Mode     Mode   // empty under MIG, or if the driver does not say
-	Expected Mode   // empty if any mode is right
+	nvidia.GPU
+	Path     string      // empty if the driver could not even name the GPU
+	Mode     nvidia.Mode // empty under MIG, or if the driver does not say
+	Expected nvidia.Mode // empty if any mode is right
 	Holders  []Holder
-	// Err is a fault for which the GPU's next job would be refused, or would fail.
-	Err    error
+	// Fault is one for which the GPU's next job would be refused, or would fail.
+	Fault  error
 	Daemon *mps.Daemon // the one that serves it, if any
 	// DaemonDied says that Daemon has died under the steps that hold it.
 	DaemonDied bool
@@ -38,7 +39,7 @@ type Status struct {
 // Holder is a live claim.
 type Holder struct {
 	Step
-	Mode Mode
+	Mode nvidia.Mode
 }
 
 // CheckState returns an error if anyone but root could have written the claims, if there is no
@@ -57,10 +58,10 @@ func (n *Node) Status() ([]Status, error) {
 }
 
 // status meets what a launch would: the GPU's lock, its record, the driver and its daemons.
-func (n *Node) status(card GPU) Status {
+func (n *Node) status(card nvidia.GPU) Status {
 	unlock, err := n.lockGPU(card.Device, rundir.LockIfUsed)
 	if err != nil {
-		return Status{Err: err}
+		return Status{Fault: err}
 	}
 	s := n.recordedStatus(card)
 	if !card.MIG {
@@ -73,20 +74,20 @@ func (n *Node) status(card GPU) Status {
 	if daemon.Held != nil {
 		s.Daemon, s.DaemonDied, s.DaemonSilent = &daemon.Daemon, daemon.Died, daemon.Silent
 	}
-	s.Err, s.Warning = cmp.Or(err, s.Err, daemon.Err), daemon.Warning
+	s.Fault, s.Warning = cmp.Or(err, s.Fault, daemon.Err), daemon.Warning
 	return s
 }
 
 // recordedStatus returns what the files say of a GPU.
-func (n *Node) recordedStatus(card GPU) (s Status) {
+func (n *Node) recordedStatus(card nvidia.GPU) (s Status) {
 	r, err := n.load(card.Device)
 	if err != nil {
-		return Status{Err: err}
+		return Status{Fault: err}
 	}
 	live, _ := n.split(r)
 	void := r == nil
 	if !void {
-		void, s.Err = r.isVoid(card, live)
+		void, s.Fault = r.isVoid(card, live)
 	}
 	switch {
 	case card.MIG:
@@ -98,26 +99,26 @@ func (n *Node) recordedStatus(card GPU) (s Status) {
 	slices.SortStableFunc(live, func(a, b claim) int { return b.rank() - a.rank() })
 	for _, c := range live {
 		s.Holders = append(s.Holders, Holder{c.Step, c.Mode})
-		s.Err = cmp.Or(s.Err, n.daemons.CheckRecords(c.Folder))
+		s.Fault = cmp.Or(s.Fault, n.daemons.CheckRecords(c.Folder))
 	}
 	return s
 }
 
 // Reset puts every GPU into the mode of its live claims, or else into the site's default.
 // With default=previous it leaves alone a GPU that has no record. Of its results only GPU,
-// Path and Err say anything.
+// Path and Fault say anything.
 func (n *Node) Reset() ([]Status, error) {
 	if err := n.dir.Create(); err != nil && !errors.Is(err, unix.ENOSPC) {
 		return nil, err
 	}
 	defer n.sweep()
 	failures := n.daemons.Mend(n.endedSteps())
-	gpus, err := n.eachGPU(func(card GPU) Status { return Status{Err: n.reset(card)} })
+	gpus, err := n.eachGPU(func(card nvidia.GPU) Status { return Status{Fault: n.reset(card)} })
 	return gpus, cmp.Or(err, errors.Join(failures...))
 }
 
 // eachGPU lists the GPUs, and calls work for each, which may hang. They do not wait for one another.
-func (n *Node) eachGPU(work func(GPU) Status) ([]Status, error) {
+func (n *Node) eachGPU(work func(nvidia.GPU) Status) ([]Status, error) {
 	ctx, stop := n.limits.full.start()
 	defer stop()
 	gpus, err := n.list(ctx)
@@ -127,12 +128,12 @@ func (n *Node) eachGPU(work func(GPU) Status) ([]Status, error) {
 	ctx, stop = n.limits.full.start()
 	defer stop()
 	var all []Status
-	calls := map[GPU]*timed.Call[Status]{}
+	calls := map[nvidia.GPU]*timed.Call[Status]{}
 	for i, gpu := range gpus {
 		if gpu.Err != nil {
-			all = append(all, Status{GPU: GPU{Device: -1}, Err: fmt.Errorf("GPU at index %d: %w", i, gpu.Err)})
+			all = append(all, Status{GPU: nvidia.GPU{Device: -1}, Fault: fmt.Errorf("GPU at index %d: %w", i, gpu.Err)})
 		} else {
-			calls[cardOf(gpu)] = timed.Start(func() (Status, error) { return work(cardOf(gpu)), nil })
+			calls[gpu] = timed.Start(func() (Status, error) { return work(gpu), nil })
 		}
 	}
 	if all == nil {
@@ -143,9 +144,9 @@ func (n *Node) eachGPU(work func(GPU) Status) ([]Status, error) {
 		if late != nil {
 			s = n.recordedStatus(card)
 		}
-		s.GPU, s.Path = card, fence.Path(card.Device)
-		if err := cmp.Or(late, s.Err); err != nil {
-			s.Err = fmt.Errorf("%s: %w", s.Path, n.blame(s.Path, err))
+		s.GPU, s.Path = card, nvidia.Path(card.Device)
+		if err := cmp.Or(late, s.Fault); err != nil {
+			s.Fault = fmt.Errorf("%s: %w", s.Path, n.blame(s.Path, err))
 		}
 		all = append(all, s)
 	}
@@ -154,12 +155,12 @@ func (n *Node) eachGPU(work func(GPU) Status) ([]Status, error) {
 }
 
 // recordsWithoutGPU returns a fault for each record that no epilog can clear away.
-func (n *Node) recordsWithoutGPU(gpus fence.GPUs) (faults []Status) {
+func (n *Node) recordsWithoutGPU(gpus nvidia.GPUs) (faults []Status) {
 	devices, _ := n.recorded()
 	for _, device := range devices {
 		if _, found := gpus.Find(device); !found {
-			faults = append(faults, Status{GPU: GPU{Device: -1}, Err: fmt.Errorf("%s has a record, but %w: repair the GPU or, if it is gone for good, remove %s",
-				fence.Path(device), fence.ErrNoSuchGPU, n.recordPath(device))})
+			faults = append(faults, Status{GPU: nvidia.GPU{Device: -1}, Fault: fmt.Errorf("%s has a record, but %w: repair the GPU or, if it is gone for good, remove %s",
+				nvidia.Path(device), fence.ErrNoSuchGPU, n.recordPath(device))})
 		}
 	}
 	return faults
@@ -168,11 +169,11 @@ func (n *Node) recordsWithoutGPU(gpus fence.GPUs) (faults []Status) {
 // Devices returns the path of each /dev/nvidiaN.
 func (n *Node) Devices() ([]string, error) {
 	files, err := fence.ListFiles(n.root)
-	return fence.Paths(files.Devices), err
+	return nvidia.Paths(files.Devices), err
 }
 
 // Vendors says whose GPUs the kernel sees, with or without NVIDIA's driver.
-func (n *Node) Vendors() (nvidia, other bool) {
+func (n *Node) Vendors() (hasNVIDIA, hasOther bool) {
 	files, _ := fence.ListFiles(n.root)
 	return fence.HasNVIDIA(n.root, files), len(files.Others) > 0
 }

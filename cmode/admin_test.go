@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/nvidia"
 )
 
 func TestResetGivesEachGPUItsHoldersModeOrTheDefault(t *testing.T) {
@@ -14,14 +15,14 @@ func TestResetGivesEachGPUItsHoldersModeOrTheDefault(t *testing.T) {
 	for args, want := range map[string]string{"": "SEEP", "default=shared": "SSSP", "default=previous": "SEPP"} {
 		h := newHost(t, args, 0, 1, 2, 3)
 		script, inner, dead := h.begin(1, cmode.BatchStep), h.begin(1, 0), h.begin(2, 0)
-		require.NoError(t, script.claim(cmode.Shared, 0))
-		require.NoError(t, inner.claim(cmode.Prohibited, 0))
-		require.NoError(t, dead.claim(cmode.Prohibited, 1))
+		require.NoError(t, script.claim(nvidia.Shared, 0))
+		require.NoError(t, inner.claim(nvidia.Prohibited, 0))
+		require.NoError(t, dead.claim(nvidia.Prohibited, 1))
 		inner.die()
 		dead.die()
 		h.driver.GPUs[3].MIG = true
-		h.driver.Poke(2, cmode.Prohibited)
-		h.driver.Poke(3, cmode.Prohibited)
+		h.driver.Poke(2, nvidia.Prohibited)
+		h.driver.Poke(3, nvidia.Prohibited)
 
 		gpus, err := h.node().Reset()
 		require.NoError(t, err)
@@ -39,8 +40,8 @@ func TestResetFailsOnlyForTheGPUThatIsInTrouble(t *testing.T) {
 			h.failOn(method, fault)
 			gpus, err := h.node().Reset()
 			require.NoError(t, err)
-			assert.Error(t, gpus[0].Err)
-			assert.NoError(t, gpus[1].Err)
+			assert.Error(t, gpus[0].Fault)
+			assert.NoError(t, gpus[1].Fault)
 			assert.Equal(t, "ES", h.modes())
 		}
 	}

@@ -7,13 +7,15 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/mps"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/slurmconf"
 )
 
 // asks returns the claim of a job's step.
 func asks(job, id uint32, request string) claim {
-	r, _ := parseRequest(request, nil)
+	r, _ := config.ParseRequest(request, nil)
 	step := Step{Job: job, ID: id, User: "alice"}
 	return claim{Step: step, Folder: step.prefix() + "1", Mode: r.Mode, MPS: r.MPS}
 }
@@ -101,9 +103,9 @@ func TestTasksWhoseGPUsOverlapCanJoinADaemonButNotStartOne(t *testing.T) {
 
 func TestTaskWithoutARequestGetsADaemonOrAWarning(t *testing.T) {
 	daemon := func(devices ...int) *mps.Held {
-		var gpus []mps.GPU
+		var gpus []nvidia.GPU
 		for _, device := range devices {
-			gpus = append(gpus, mps.GPU{Device: device, Index: device})
+			gpus = append(gpus, nvidia.GPU{Device: device, Index: device})
 		}
 		return &mps.Held{Daemon: mps.New("", 7, gpus, false)}
 	}
@@ -142,15 +144,15 @@ func TestMarkOfASharedGPUCountsWhereTheNodeMayHaveThatKind(t *testing.T) {
 
 func TestOldestKnowledgeOfTheModeWins(t *testing.T) {
 	job, script, step := asks(1, externStep, "shared"), asks(1, batchStep, "shared"), asks(1, 0, "prohibited")
-	known := remembered{record{Restore: Exclusive, Claims: []claim{job, script}}, script}
+	known := remembered{record{Restore: nvidia.Exclusive, Claims: []claim{job, script}}, script}
 	for i, c := range []struct {
 		onFile *record
 		claims []claim
 	}{
 		{nil, []claim{job, script}},
-		{&record{Restore: Shared, Claims: []claim{step}}, []claim{job, script, step}},
-		{&record{Restore: Shared, Claims: []claim{job}}, []claim{script, job}},
+		{&record{Restore: nvidia.Shared, Claims: []claim{step}}, []claim{job, script, step}},
+		{&record{Restore: nvidia.Shared, Claims: []claim{job}}, []claim{script, job}},
 	} {
-		assert.Equal(t, &record{Restore: Exclusive, Claims: c.claims}, known.merge(c.onFile), fmt.Sprint(i))
+		assert.Equal(t, &record{Restore: nvidia.Exclusive, Claims: c.claims}, known.merge(c.onFile), fmt.Sprint(i))
 	}
 }

@@ -8,6 +8,7 @@ import (
 
 	"gpu_cmode/internal/crash"
 	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/nvidia"
 )
 
 // A record is filed under a device number, but is about one card. A reload of the driver or a
@@ -15,17 +16,17 @@ import (
 
 // isVoid is the rule for a record, given the card that the driver has at its device. A void
 // record says nothing about that card. With an error, the GPU must not be changed.
-func (r *record) isVoid(card GPU, live []claim) (bool, error) {
+func (r *record) isVoid(card nvidia.GPU, live []claim) (bool, error) {
 	switch {
 	case card.UUID == r.UUID && !card.MIG:
 		return false, nil
 	case len(live) > 0:
-		return false, fmt.Errorf("%s holds %s, but the driver now has %s there: end that job", live[0], r.UUID, card.label())
+		return false, fmt.Errorf("%s holds %s, but the driver now has %s there: end that job", live[0], r.UUID, label(card))
 	}
 	return true, nil
 }
 
-func (gpu GPU) label() string {
+func label(gpu nvidia.GPU) string {
 	if gpu.MIG {
 		return gpu.UUID + " with MIG"
 	}
@@ -33,11 +34,11 @@ func (gpu GPU) label() string {
 }
 
 // dropIfVoid is isVoid for a caller that has the GPU's lock, and that replaces a void record.
-func (n *Node) dropIfVoid(r *record, card GPU) (bool, error) {
+func (n *Node) dropIfVoid(r *record, card nvidia.GPU) (bool, error) {
 	live, _ := n.split(r)
 	void, err := r.isVoid(card, live)
 	if void {
-		n.log(fmt.Sprintf("%s: dropping the record of %s, since the driver now has %s there", fence.Path(card.Device), r.UUID, card.label()))
+		n.log(fmt.Sprintf("%s: dropping the record of %s, since the driver now has %s there", nvidia.Path(card.Device), r.UUID, label(card)))
 	}
 	return void, err
 }
@@ -64,13 +65,13 @@ func (n *Node) guessIndex(device int, r *record) int {
 // cardAt returns the card that the driver has at a device. The driver goes by index, and wakes
 // each GPU that it is asked about. So we ask about the others only if the guess is wrong or
 // slow, and wait for none of them once the card is found.
-func (n *Node) cardAt(device, guess int) (GPU, error) {
+func (n *Node) cardAt(device, guess int) (nvidia.GPU, error) {
 	count, err := n.driver.Count()
 	if err != nil {
-		return GPU{}, err
+		return nvidia.GPU{}, err
 	}
 	type answer struct {
-		card GPU
+		card nvidia.GPU
 		err  error
 	}
 	answers, asked := make(chan answer, count), map[int]bool{}
@@ -94,7 +95,7 @@ func (n *Node) cardAt(device, guess int) (GPU, error) {
 			if a.err == nil && a.card.Device == device {
 				return a.card, nil
 			}
-			if a.err != nil && !errors.Is(a.err, ErrFenced) {
+			if a.err != nil && !errors.Is(a.err, nvidia.ErrFenced) {
 				err = a.err
 			}
 		case <-patience:
@@ -103,5 +104,5 @@ func (n *Node) cardAt(device, guess int) (GPU, error) {
 			ask(index)
 		}
 	}
-	return GPU{}, err
+	return nvidia.GPU{}, err
 }

@@ -10,17 +10,18 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/nvidia"
 )
 
-func swap(gpus []cmode.GPU)    { gpus[0].UUID, gpus[1].UUID = gpus[1].UUID, gpus[0].UUID }
-func replace(gpus []cmode.GPU) { gpus[0].UUID = "GPU-new" }
-func withMIG(gpus []cmode.GPU) { gpus[0].MIG = true }
+func swap(gpus []nvidia.GPU)    { gpus[0].UUID, gpus[1].UUID = gpus[1].UUID, gpus[0].UUID }
+func replace(gpus []nvidia.GPU) { gpus[0].UUID = "GPU-new" }
+func withMIG(gpus []nvidia.GPU) { gpus[0].MIG = true }
 
 // repaired returns a host where /dev/nvidia0 has kept its record through a reload of the driver.
-func repaired(t *testing.T, args string, change func([]cmode.GPU)) *host {
+func repaired(t *testing.T, args string, change func([]nvidia.GPU)) *host {
 	h := newHost(t, args, 0, 1)
 	s := h.begin(1, 0)
-	require.NoError(t, s.claim(cmode.Prohibited, 0))
+	require.NoError(t, s.claim(nvidia.Prohibited, 0))
 	s.die()
 	h.reload(change)
 	return h
@@ -29,7 +30,7 @@ func repaired(t *testing.T, args string, change func([]cmode.GPU)) *host {
 func TestVoidRecordIsDroppedAndTheCardThereGetsTheDefault(t *testing.T) {
 	for name, c := range map[string]struct {
 		args   string
-		change func([]cmode.GPU)
+		change func([]nvidia.GPU)
 		modes  string
 	}{
 		"swapped":          {"", swap, "ES"},
@@ -38,7 +39,7 @@ func TestVoidRecordIsDroppedAndTheCardThereGetsTheDefault(t *testing.T) {
 		"default=previous": {"default=previous", swap, "SS"},
 	} {
 		h := repaired(t, c.args, c.change)
-		assert.NoError(t, h.status().Err, name)
+		assert.NoError(t, h.status().Fault, name)
 		failures, _ := h.epilog(2)
 		assert.Empty(t, failures, name)
 		assert.Equal(t, c.modes, h.modes(), name)
@@ -47,16 +48,16 @@ func TestVoidRecordIsDroppedAndTheCardThereGetsTheDefault(t *testing.T) {
 
 		h = repaired(t, c.args, c.change)
 		gpus, err := h.node().Reset()
-		assert.NoError(t, errors.Join(err, gpus[0].Err), name)
+		assert.NoError(t, errors.Join(err, gpus[0].Fault), name)
 		assert.Empty(t, h.leftovers(), name)
 	}
 }
 
 func TestVoidRecordSteersNoClaim(t *testing.T) {
-	for _, change := range []func([]cmode.GPU){swap, replace} {
+	for _, change := range []func([]nvidia.GPU){swap, replace} {
 		h := repaired(t, "", change)
 		s := h.begin(2, 0)
-		require.NoError(t, s.claim(cmode.Prohibited, 0))
+		require.NoError(t, s.claim(nvidia.Prohibited, 0))
 		assert.Equal(t, "PS", h.modes())
 		assert.Empty(t, s.end())
 		assert.Equal(t, "ES", h.modes())
@@ -77,13 +78,13 @@ func TestCardThatChangesUnderALiveClaimIsAFaultUntilThatEnds(t *testing.T) {
 	h := newHost(t, "", 0, 1)
 	script, inner := h.begin(1, cmode.BatchStep), h.begin(1, 0)
 	defer inner.die()
-	worker := script.start(cmode.Prohibited)
+	worker := script.start(nvidia.Prohibited)
 	// The same worker finds the new order, as one does that has shut NVML down meanwhile.
 	swap(h.driver.GPUs)
 	const fault = "job 1 step batch (alice) holds GPU-0, but the driver now has GPU-1 there"
-	assert.ErrorContains(t, inner.claim(cmode.Shared, 0), fault)
-	assert.ErrorContains(t, h.status().Err, fault)
-	h.driver.Poke(1, cmode.Shared)
+	assert.ErrorContains(t, inner.claim(nvidia.Shared, 0), fault)
+	assert.ErrorContains(t, h.status().Fault, fault)
+	h.driver.Poke(1, nvidia.Shared)
 	assert.Empty(t, worker.Release(script.Step))
 	script.die()
 	assert.Equal(t, "ES", h.modes())
@@ -95,11 +96,11 @@ func TestGPUThatTheDriverCannotNameKeepsItsRecord(t *testing.T) {
 	failures, _ := h.epilog(2)
 	assert.ErrorIs(t, errors.Join(failures...), errDriver)
 
-	h.reload(func([]cmode.GPU) {})
+	h.reload(func([]nvidia.GPU) {})
 	h.driver.GPUs = h.driver.GPUs[1:]
 	failures, _ = h.epilog(3)
 	assert.ErrorContains(t, errors.Join(failures...), "the driver lists no such GPU")
-	assert.ErrorContains(t, h.status().Err, "if it is gone for good, remove "+h.path("gpu0"))
+	assert.ErrorContains(t, h.status().Fault, "if it is gone for good, remove "+h.path("gpu0"))
 	assert.NoError(t, os.Remove(h.path("gpu0")))
-	assert.NoError(t, h.status().Err)
+	assert.NoError(t, h.status().Fault)
 }

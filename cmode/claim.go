@@ -5,15 +5,15 @@ import (
 	"fmt"
 	"slices"
 
-	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/mps"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
 )
 
 // claimGPUs locks a group's GPUs, has the claim admitted, writes it, and settles them. It returns
 // their mode, or none if they differ, as they can under a partition's default. It calls workingOn
 // with the subject of each error that may follow.
-func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn func(subject string)) (Mode, error) {
+func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn func(subject string)) (nvidia.Mode, error) {
 	// Every process takes its locks in this order, so none can wait for another in a circle.
 	devices := g.gpus.Whole().Devices()
 	if req.sharedBy != "" || len(devices) == 0 {
@@ -28,7 +28,7 @@ func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn 
 	// Lock and examine every GPU before changing any, so that a refusal changes nothing.
 	records, gpus := make([]*record, len(devices)), make([]gpuState, len(devices))
 	for i, device := range devices {
-		workingOn(fence.Path(device))
+		workingOn(nvidia.Path(device))
 		unlock, err := n.lockGPU(device, rundir.Lock)
 		if err != nil {
 			return "", err
@@ -42,13 +42,13 @@ func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn 
 		gpus[i].daemon = daemons.On(device)
 	}
 	if i, err := admit(ours, gpus, g.overlaps); err != nil {
-		workingOn(fence.Path(devices[i]))
+		workingOn(nvidia.Path(devices[i]))
 		return "", err
 	}
 
-	var modes []Mode
+	var modes []nvidia.Mode
 	for i, device := range devices {
-		workingOn(fence.Path(device))
+		workingOn(nvidia.Path(device))
 		// Our own claim keeps the record in sight, so the dead ones can go.
 		r := records[i]
 		r.Claims = append(slices.DeleteFunc(gpus[i].live, func(c claim) bool { return c.Folder == ours.Folder }), ours)
@@ -71,14 +71,14 @@ func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn 
 }
 
 // loadOrBegin returns a locked GPU's record, or a new one if it has none that is about this card.
-func (n *Node) loadOrBegin(gpu fence.GPU, unfenced bool) (*record, error) {
+func (n *Node) loadOrBegin(gpu nvidia.GPU, unfenced bool) (*record, error) {
 	r, err := n.load(gpu.Device)
 	if err != nil {
 		return nil, err
 	}
 	isNew := r == nil
 	if !isNew {
-		if isNew, err = n.dropIfVoid(r, cardOf(gpu)); err != nil {
+		if isNew, err = n.dropIfVoid(r, gpu); err != nil {
 			return nil, err
 		}
 	}
@@ -98,7 +98,7 @@ func (n *Node) loadOrBegin(gpu fence.GPU, unfenced bool) (*record, error) {
 // verifyUnchanged handles GPUs that other jobs may share. They must be in the mode already.
 func (n *Node) verifyUnchanged(req stepRequest, g group, workingOn func(subject string)) error {
 	for _, gpu := range g.gpus.Whole() {
-		workingOn(fence.Path(gpu.Device))
+		workingOn(nvidia.Path(gpu.Device))
 		mode, err := n.driver.Mode(gpu.UUID)
 		if err != nil {
 			return err

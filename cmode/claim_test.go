@@ -14,6 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/slurmconf"
 )
 
@@ -26,9 +28,9 @@ func hang() error { time.Sleep(time.Hour); return nil }
 func TestInnermostLiveClaimDecides(t *testing.T) {
 	h := newHost(t, "", 0)
 	job, script, inner := h.begin(1, cmode.ExternStep), h.begin(1, cmode.BatchStep), h.begin(1, 0)
-	require.NoError(t, script.claim(cmode.Exclusive, 0))
-	require.NoError(t, inner.claim(cmode.Prohibited, 0))
-	require.NoError(t, job.claim(cmode.Shared, 0))
+	require.NoError(t, script.claim(nvidia.Exclusive, 0))
+	require.NoError(t, inner.claim(nvidia.Prohibited, 0))
+	require.NoError(t, job.claim(nvidia.Shared, 0))
 	seen := h.modes()
 	for _, s := range []*step{inner, script, job} {
 		require.Empty(t, s.end())
@@ -41,9 +43,9 @@ func TestInnermostLiveClaimDecides(t *testing.T) {
 func TestGPUGetsTheSiteDefaultAndNotTheModeItHad(t *testing.T) {
 	for args, restored := range map[string]string{"": "E", "default=shared": "S", "default=previous": "P"} {
 		h := newHost(t, args, 0)
-		h.driver.Poke(0, cmode.Prohibited)
+		h.driver.Poke(0, nvidia.Prohibited)
 		s := h.begin(1, 0)
-		require.NoError(t, s.claim(cmode.Shared, 0))
+		require.NoError(t, s.claim(nvidia.Shared, 0))
 		require.Empty(t, s.end())
 		assert.Equal(t, restored, h.modes(), args)
 	}
@@ -53,8 +55,8 @@ func TestRefusedStepChangesNoneOfItsGPUs(t *testing.T) {
 	h := newHost(t, "", 0, 1)
 	first, second := h.begin(1, 0), h.begin(1, 1)
 	defer first.die()
-	require.NoError(t, first.claim(cmode.Shared, 1))
-	assert.ErrorContains(t, second.claim(cmode.Prohibited, 0, 1), "job 1 step 0 (alice) holds it in mode shared")
+	require.NoError(t, first.claim(nvidia.Shared, 1))
+	assert.ErrorContains(t, second.claim(nvidia.Prohibited, 0, 1), "job 1 step 0 (alice) holds it in mode shared")
 	assert.Empty(t, second.end())
 	assert.Equal(t, []string{"job 1 step 0 (alice): GPU-1 (/dev/nvidia1): exclusive -> shared"}, h.log)
 }
@@ -64,8 +66,8 @@ func TestStepCannotOverruleAnotherJobsScript(t *testing.T) {
 	script, stranger := h.begin(1, cmode.BatchStep), h.begin(2, 0)
 	defer script.die()
 	defer stranger.die()
-	require.NoError(t, script.claim(cmode.Shared, 0))
-	assert.ErrorContains(t, stranger.claim(cmode.Prohibited, 0), "job 1 step batch (alice) holds it")
+	require.NoError(t, script.claim(nvidia.Shared, 0))
+	assert.ErrorContains(t, stranger.claim(nvidia.Prohibited, 0), "job 1 step batch (alice) holds it")
 }
 
 func TestNoRecordIsBelievedInPlaceOfTheDriver(t *testing.T) {
@@ -73,15 +75,15 @@ func TestNoRecordIsBelievedInPlaceOfTheDriver(t *testing.T) {
 	s, sibling := h.begin(1, 0), h.begin(1, 1)
 	defer s.die()
 	h.failOn("SetMode", lost)
-	require.ErrorIs(t, s.claim(cmode.Shared, 0), errDriver)
-	require.ErrorIs(t, s.claim(cmode.Shared, 0), errDriver, "a claim alone proves nothing")
+	require.ErrorIs(t, s.claim(nvidia.Shared, 0), errDriver)
+	require.ErrorIs(t, s.claim(nvidia.Shared, 0), errDriver, "a claim alone proves nothing")
 
 	h.driver.Fault = nil
-	require.NoError(t, s.claim(cmode.Shared, 0))
-	h.driver.Poke(0, cmode.Exclusive)
-	require.NoError(t, sibling.claim(cmode.Shared, 0))
+	require.NoError(t, s.claim(nvidia.Shared, 0))
+	h.driver.Poke(0, nvidia.Exclusive)
+	require.NoError(t, sibling.claim(nvidia.Shared, 0))
 	assert.Equal(t, "S", h.modes())
-	h.driver.Poke(0, cmode.Exclusive)
+	h.driver.Poke(0, nvidia.Exclusive)
 	require.Empty(t, sibling.end())
 	assert.Equal(t, "S", h.modes())
 }
@@ -90,19 +92,19 @@ func TestModeThatADeadStepConfirmedIsCheckedAgain(t *testing.T) {
 	h := newHost(t, "", 0)
 	dead, next := h.begin(1, 0), h.begin(2, 0)
 	defer next.die()
-	require.NoError(t, dead.claim(cmode.Shared, 0))
+	require.NoError(t, dead.claim(nvidia.Shared, 0))
 	dead.die()
-	h.driver.Poke(0, cmode.Exclusive)
-	require.NoError(t, next.claim(cmode.Shared, 0))
+	h.driver.Poke(0, nvidia.Exclusive)
+	require.NoError(t, next.claim(nvidia.Shared, 0))
 	assert.Equal(t, "S", h.modes())
 }
 
 func TestChangeThatDoesNotStickFailsTheTask(t *testing.T) {
 	h := newHost(t, "", 0)
-	h.failOn("Mode", func() error { h.driver.Poke(0, cmode.Exclusive); return nil })
+	h.failOn("Mode", func() error { h.driver.Poke(0, nvidia.Exclusive); return nil })
 	s := h.begin(1, 0)
 	defer s.die()
-	assert.ErrorContains(t, s.claim(cmode.Shared, 0), "the driver accepted the change, but the mode is exclusive")
+	assert.ErrorContains(t, s.claim(nvidia.Shared, 0), "the driver accepted the change, but the mode is exclusive")
 }
 
 func TestPartitionsDefaultTellsATaskOnlyAModeThatAllItsGPUsHave(t *testing.T) {
@@ -110,19 +112,19 @@ func TestPartitionsDefaultTellsATaskOnlyAModeThatAllItsGPUsHave(t *testing.T) {
 	strong, weak := h.begin(1, 0), h.begin(1, 1)
 	defer strong.die()
 	defer weak.die()
-	require.NoError(t, strong.claim(cmode.Prohibited, 0))
+	require.NoError(t, strong.claim(nvidia.Prohibited, 0))
 	weak.fences = [][]int{{0}, {1}, {0, 2}}
 	var told []any
-	for _, result := range weak.launch(h.node(), weak.grant("0,1,2"), cmode.Request{Mode: cmode.Shared, Weak: true}) {
+	for _, result := range weak.launch(h.node(), weak.grant("0,1,2"), config.Request{Mode: nvidia.Shared, Weak: true}) {
 		told = append(told, result.Got.Mode, result.InForce)
 	}
-	assert.Equal(t, []any{cmode.Prohibited, true, cmode.Shared, true, cmode.Mode(""), false}, told)
+	assert.Equal(t, []any{nvidia.Prohibited, true, nvidia.Shared, true, nvidia.Mode(""), false}, told)
 }
 
 func TestHungGPUHoldsUpNoOther(t *testing.T) {
 	h := newHost(t, "timeout=1", 0, 1)
 	s := h.begin(1, 0)
-	require.NoError(t, s.claim(cmode.Shared, 0, 1))
+	require.NoError(t, s.claim(nvidia.Shared, 0, 1))
 	h.failOn("SetMode", hang)
 	assert.EqualError(t, errors.Join(s.end()...), "cannot restore /dev/nvidia0 to exclusive: the driver did not answer within 1s")
 	assert.Equal(t, "SE", h.modes())
@@ -136,7 +138,7 @@ func TestOnlyASiteThatDrainsWaitsForAnotherJobsHungRestore(t *testing.T) {
 	for args, drains := range map[string]bool{"timeout=1": false, "timeout=1 drain=yes": true} {
 		h := newHost(t, args, 0)
 		s := h.begin(1, 0)
-		require.NoError(t, s.claim(cmode.Shared, 0))
+		require.NoError(t, s.claim(nvidia.Shared, 0))
 		s.die()
 		record, err := os.ReadFile(h.path("gpu0"))
 		require.NoError(t, err)
@@ -163,7 +165,7 @@ func TestEpilogWaitsForTheLockOfItsOwnGPU(t *testing.T) {
 	for args, drains := range map[string]bool{"timeout=1": false, "timeout=1 drain=yes": true} {
 		h := newHost(t, args, 0)
 		s := h.begin(1, 0)
-		require.NoError(t, s.claim(cmode.Shared, 0))
+		require.NoError(t, s.claim(nvidia.Shared, 0))
 		s.die()
 		lock := h.lock(0)
 		failures, drain := h.epilog(1)
@@ -182,15 +184,15 @@ func TestLocksAreTakenInDeviceOrderWhateverTheDriversOrder(t *testing.T) {
 	defer s.die()
 	first := h.lock(0)
 	defer runtime.KeepAlive(first)
-	assert.ErrorContains(t, s.claim(cmode.Shared, 0, 1), "cannot set /dev/nvidia0 to shared: another process has kept the GPU locked for 1s")
+	assert.ErrorContains(t, s.claim(nvidia.Shared, 0, 1), "cannot set /dev/nvidia0 to shared: another process has kept the GPU locked for 1s")
 	assert.NotNil(t, h.lock(1), "the claim holds GPU 1 while it waits for GPU 0")
 }
 
 func TestWaitsAtAnEndStayInsideSlurmsLimits(t *testing.T) {
 	h := newHost(t, "timeout=3600", 0)
-	h.settings = h.settings.OnNode("n1", slurmconf.Node{StepLimit: time.Second, EpilogLimit: 2 * time.Second})
+	h.slurm = slurmconf.Node{StepLimit: time.Second, EpilogLimit: 2 * time.Second}
 	s := h.begin(1, 0)
-	require.NoError(t, s.claim(cmode.Shared, 0))
+	require.NoError(t, s.claim(nvidia.Shared, 0))
 	h.failOn("SetMode", hang)
 	assert.ErrorContains(t, errors.Join(s.end()...), "within 0.4s")
 	failures, _ := h.epilog(1)
@@ -203,7 +205,7 @@ func TestFailedRestoreDrainsOnlyIfTheSiteAsks(t *testing.T) {
 	for args, drains := range map[string]bool{"": false, "drain=yes": true} {
 		h := newHost(t, args, 0)
 		s := h.begin(1, 0)
-		require.NoError(t, s.claim(cmode.Prohibited, 0))
+		require.NoError(t, s.claim(nvidia.Prohibited, 0))
 		h.failOn("SetMode", lost)
 		require.Len(t, s.end(), 1)
 		failures, drain := h.epilog(1)
@@ -223,8 +225,8 @@ func TestFailedRestoreDrainsOnlyIfTheSiteAsks(t *testing.T) {
 func TestStepThatDiesDuringAChangeIsNotForgotten(t *testing.T) {
 	h := newHost(t, "", 0)
 	script, inner := h.begin(1, cmode.BatchStep), h.begin(1, 0)
-	require.NoError(t, script.claim(cmode.Shared, 0))
-	require.NoError(t, inner.claim(cmode.Prohibited, 0))
+	require.NoError(t, script.claim(nvidia.Shared, 0))
+	require.NoError(t, inner.claim(nvidia.Prohibited, 0))
 	h.failOn("SetMode", func() error {
 		h.driver.Fault = nil
 		script.die()
@@ -243,7 +245,7 @@ func TestJobWideModeComesFromThePrologsNote(t *testing.T) {
 	require.NoError(t, err)
 	assert.Zero(t, request)
 
-	require.NoError(t, h.node().NoteRequest(1, job.grant("1"), cmode.Request{Mode: cmode.Shared}))
+	require.NoError(t, h.node().NoteRequest(1, job.grant("1"), config.Request{Mode: nvidia.Shared}))
 	grant, request, err := h.node().Noted(job.Step)
 	require.NoError(t, err)
 	require.NoError(t, job.launch(h.node(1), grant, request)[0].Err)
@@ -262,7 +264,7 @@ func TestNothingIsClaimedInAFolderThatOthersCanWrite(t *testing.T) {
 	s := h.begin(1, 0)
 	defer s.die()
 	require.NoError(t, os.Chmod(h.path(""), 0o770))
-	assert.ErrorContains(t, s.claim(cmode.Shared, 0), "must have mode 0700")
+	assert.ErrorContains(t, s.claim(nvidia.Shared, 0), "must have mode 0700")
 	assert.Zero(t, h.driver.Calls())
 }
 
@@ -270,20 +272,20 @@ func TestShardGetsNoDaemon(t *testing.T) {
 	h := newHost(t, "", 0)
 	s := h.begin(1, 0)
 	defer s.die()
-	result := s.launch(h.node(0), s.grant("0", "SLURM_SHARDS_ON_NODE"), cmode.Request{Mode: cmode.Exclusive, MPS: true})[0]
+	result := s.launch(h.node(0), s.grant("0", "SLURM_SHARDS_ON_NODE"), config.Request{Mode: nvidia.Exclusive, MPS: true})[0]
 	assert.ErrorContains(t, result.Err, "the daemon is for whole GPUs")
 }
 
 func TestClaimIsMadeOnlyIfSlurmstepdTakesTheStepsLock(t *testing.T) {
 	h := newHost(t, "", 0)
 	s := h.begin(1, 0)
-	outcome, err := s.ask(h.node(), s.grant("0"), cmode.Shared)
+	outcome, err := s.ask(h.node(), s.grant("0"), nvidia.Shared)
 	require.NoError(t, err)
 	assert.True(t, outcome.InForce)
 	assert.Equal(t, "S", h.modes())
 	assert.Empty(t, s.end())
 	s.refuseLock = unix.EPIPE
-	assert.ErrorIs(t, s.claim(cmode.Shared, 0), unix.EPIPE)
+	assert.ErrorIs(t, s.claim(nvidia.Shared, 0), unix.EPIPE)
 	assert.Equal(t, "E", h.modes())
 }
 
@@ -293,7 +295,7 @@ func TestEachTaskGetsTheResultOfItsOwnGPU(t *testing.T) {
 	s := h.begin(1, 0)
 	defer s.die()
 	s.fences = [][]int{{0}, {1}}
-	results := s.launch(h.node(), s.grant("0,1"), cmode.Request{Mode: cmode.Shared})
+	results := s.launch(h.node(), s.grant("0,1"), config.Request{Mode: nvidia.Shared})
 	assert.ErrorIs(t, results[0].Err, errDriver)
 	assert.Equal(t, []string{"/dev/nvidia1"}, results[1].Paths)
 	assert.Equal(t, "ES", h.modes())

@@ -8,6 +8,7 @@ import (
 
 	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/mps"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/timed"
 )
 
@@ -23,7 +24,7 @@ func (n *Node) findDaemons(req stepRequest, g group) (mps.Holds, error) {
 		return nil, fmt.Errorf("other jobs may share it (%s is set), and the daemon is for whole GPUs: "+
 			"ask for those, and do not export that variable", req.sharedBy)
 	}
-	if failures := n.daemons.Mend(n.daemons.LeftOn(func(gpu mps.GPU) bool { return slices.Contains(devices, gpu.Device) })); failures != nil {
+	if failures := n.daemons.Mend(n.daemons.LeftOn(func(gpu nvidia.GPU) bool { return slices.Contains(devices, gpu.Device) })); failures != nil {
 		return nil, failures[0]
 	}
 	return n.daemons.Of(req.step.Job, devices)
@@ -31,7 +32,7 @@ func (n *Node) findDaemons(req stepRequest, g group) (mps.Holds, error) {
 
 // withOneDaemon makes one group of all the tasks. Inside a script with mps, a step so gets one daemon
 // on every node, as it does where the script runs. Daemons that have only some of its GPUs stay as they are.
-func (n *Node) withOneDaemon(groups []group, step Step, gpus fence.GPUs) []group {
+func (n *Node) withOneDaemon(groups []group, step Step, gpus nvidia.GPUs) []group {
 	running, _ := n.daemons.Of(step.Job, gpus.Devices()) // findDaemons reports that
 	if len(groups) == 0 || len(running) > 0 && !running[0].HasAll(gpus.Devices()) {
 		return groups
@@ -46,7 +47,7 @@ func (n *Node) withOneDaemon(groups []group, step Step, gpus fence.GPUs) []group
 // holdDaemon has the first task of a group join the job's daemon, or start one. The GPUs are exclusive by now.
 func (n *Node) holdDaemon(ctx context.Context, req stepRequest, g group, tasks Tasks) (*mps.Daemon, string, error) {
 	folder, _ := req.folder() // the claim has made it
-	wanted := mps.New(n.dir.Step(folder), req.step.Job, daemonsGPUs(g.gpus), req.unfenced)
+	wanted := mps.New(n.dir.Step(folder), req.step.Job, g.gpus, req.unfenced)
 	wanted.Named = len(g.gpus) == req.gpuCount
 	held, err := tasks.StartDaemon(g.tasks[0], wanted, timed.Left(ctx))
 	if err != nil {
@@ -54,13 +55,6 @@ func (n *Node) holdDaemon(ctx context.Context, req stepRequest, g group, tasks T
 	}
 	n.daemons.Remember(held.Daemon)
 	return &held.Daemon, held.Warning, nil
-}
-
-func daemonsGPUs(gpus fence.GPUs) (converted []mps.GPU) {
-	for _, gpu := range gpus {
-		converted = append(converted, mps.GPU{Device: gpu.Device, Index: gpu.Index, UUID: gpu.UUID})
-	}
-	return converted
 }
 
 // withJobsDaemon is for a step without a request. Its programs could not use the GPUs of a
@@ -80,7 +74,7 @@ func (n *Node) withJobsDaemon(results []Result, step Step, grant Grant, facts fe
 // but none can serve it, it returns a warning.
 func pickDaemon(daemons mps.Holds, usable, granted []int, inherited string) (client *mps.Client, warning string) {
 	for _, daemon := range daemons {
-		gpus := slices.DeleteFunc(slices.Clone(daemon.GPUs), func(gpu mps.GPU) bool {
+		gpus := slices.DeleteFunc(slices.Clone(daemon.GPUs), func(gpu nvidia.GPU) bool {
 			return !slices.Contains(usable, gpu.Device) || (daemon.Unfenced && !slices.Contains(granted, gpu.Index))
 		})
 		// A client sees no GPU beyond its daemon's, so the task would lose the others.

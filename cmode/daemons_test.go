@@ -10,7 +10,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/mps"
+	"gpu_cmode/internal/nvidia"
 )
 
 // startMPS runs a step with mps whose daemon has a record, but no process.
@@ -20,7 +22,7 @@ func (s *step) startMPS() (*cmode.Node, error) {
 		return d, d.Save()
 	}
 	worker := s.node(0)
-	return worker, s.launch(worker, s.grant("0"), cmode.Request{Mode: cmode.Exclusive, MPS: true})[0].Err
+	return worker, s.launch(worker, s.grant("0"), config.Request{Mode: nvidia.Exclusive, MPS: true})[0].Err
 }
 
 func (h *host) status() cmode.Status {
@@ -53,14 +55,14 @@ func TestOnlyAnEndedStepLosesItsHoldOnADaemon(t *testing.T) {
 	script, inner := h.begin(1, cmode.BatchStep), h.begin(1, 0)
 	_, err := script.startMPS()
 	require.NoError(t, err)
-	require.NoError(t, inner.claim(cmode.Shared, 0))
+	require.NoError(t, inner.claim(nvidia.Shared, 0))
 	inner.die()
 	h.epilog(7)
 	assert.NotNil(t, h.status().Daemon)
 
 	script.die()
 	next := h.begin(2, 0)
-	require.NoError(t, next.claim(cmode.Shared, 0))
+	require.NoError(t, next.claim(nvidia.Shared, 0))
 	assert.NoFileExists(t, h.path("steps/"+script.folder+"/mps0"))
 	next.end()
 	assert.Empty(t, h.leftovers())
@@ -70,7 +72,7 @@ func TestTaskRunsOnlyIfItsHelperHasFoundADaemon(t *testing.T) {
 	h := newHost(t, "default=shared", 0)
 	s := h.begin(1, 0)
 	s.serve = func(d mps.Daemon) (mps.Daemon, error) { return d, assert.AnError }
-	result := s.launch(h.node(0), s.grant("0"), cmode.Request{Mode: cmode.Exclusive, MPS: true})[0]
+	result := s.launch(h.node(0), s.grant("0"), config.Request{Mode: nvidia.Exclusive, MPS: true})[0]
 	assert.ErrorIs(t, result.Err, assert.AnError)
 	assert.Empty(t, s.end())
 	assert.Equal(t, "S", h.modes())
@@ -87,7 +89,7 @@ func TestInsideAScriptWithMPSAStepGetsOneDaemonWithTheJobsName(t *testing.T) {
 			return d, nil
 		}
 		grant, _ := s.Grant(map[string]string{"SLURM_STEP_GPUS": "0,1", "SLURM_STEP_GPU_CMODE": outer})
-		results := s.launch(h.node(), grant, cmode.Request{Mode: cmode.Exclusive, MPS: true})
+		results := s.launch(h.node(), grant, config.Request{Mode: nvidia.Exclusive, MPS: true})
 		s.die()
 		require.Len(t, asked, len(want))
 		for range want {
@@ -104,7 +106,7 @@ func TestSweepKeepsTheRecordOfADaemonThatWasNotStopped(t *testing.T) {
 	require.NoError(t, err)
 	s.die()
 	require.NoError(t, os.Remove(h.path("gpu0"))) // as after a restore that has worked
-	require.NoError(t, other.claim(cmode.Shared, 1))
+	require.NoError(t, other.claim(nvidia.Shared, 1))
 	require.Empty(t, other.end())
 	assert.FileExists(t, h.path("steps/"+s.folder+"/mps0"))
 }

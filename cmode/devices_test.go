@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/slurmconf"
 )
 
@@ -43,7 +44,7 @@ func TestWhichGPUsAreTheTasks(t *testing.T) {
 			h := newHost(t, "", 5, 0, 7, 2)
 			s := h.begin(1, 0)
 			defer s.die()
-			_, err := s.ask(h.node(c.usable...), s.grant(c.list), cmode.Shared)
+			_, err := s.ask(h.node(c.usable...), s.grant(c.list), nvidia.Shared)
 			if c.fail == "" {
 				assert.NoError(t, err)
 			} else {
@@ -60,7 +61,7 @@ func TestGPUThatSlurmLeftOutIsFoundAmongMIGInstancesToo(t *testing.T) {
 	s := h.begin(1, 0)
 	defer s.die()
 	grant, _ := s.Grant(map[string]string{"SLURM_STEP_GPUS": "0,1", "CUDA_VISIBLE_DEVICES": "MIG-a,MIG-b"})
-	_, err := s.ask(h.node(0, 2), grant, cmode.Shared)
+	_, err := s.ask(h.node(0, 2), grant, nvidia.Shared)
 	assert.ErrorContains(t, err, "gres.conf must list every GPU")
 	assert.Equal(t, "EEE", h.modes())
 }
@@ -68,10 +69,10 @@ func TestGPUThatSlurmLeftOutIsFoundAmongMIGInstancesToo(t *testing.T) {
 func TestUnfencedNodeWithTwoVendorsChangesNothing(t *testing.T) {
 	h := newHost(t, "", 0, 1)
 	require.NoError(t, os.WriteFile(h.root+"/dev/kfd", nil, 0o666))
-	h.settings = h.settings.OnNode("n1", slurmconf.Node{Listed: true, Gres: "gpu:a100:2,gpu:mi250:2"})
+	h.slurm = slurmconf.Node{Listed: true, Gres: "gpu:a100:2,gpu:mi250:2"}
 	s := h.begin(1, 0)
 	defer s.die()
-	outcome, err := s.ask(h.node(), s.grant("0"), cmode.Shared)
+	outcome, err := s.ask(h.node(), s.grant("0"), nvidia.Shared)
 	require.NoError(t, err)
 	assert.Contains(t, outcome.Warning, "several vendors")
 	assert.Equal(t, "EE", h.modes())
@@ -80,7 +81,7 @@ func TestUnfencedNodeWithTwoVendorsChangesNothing(t *testing.T) {
 func TestRestoreFindsItsGPUWhenTheGuessIsWrongAndAnotherHangs(t *testing.T) {
 	h := newHost(t, "", 2, 0, 1)
 	s := h.begin(1, 0)
-	require.NoError(t, s.claim(cmode.Shared, 2))
+	require.NoError(t, s.claim(nvidia.Shared, 2))
 	s.die()
 	h.failOn("Describe", hang)
 	failures, _ := h.epilog(1)
@@ -89,12 +90,12 @@ func TestRestoreFindsItsGPUWhenTheGuessIsWrongAndAnotherHangs(t *testing.T) {
 }
 
 func TestAnotherGPUsTroubleMattersOnlyToThoseWhoWantIt(t *testing.T) {
-	for _, trouble := range []error{cmode.ErrFenced, errDriver} {
+	for _, trouble := range []error{nvidia.ErrFenced, errDriver} {
 		h := newHost(t, "", 0, 1)
 		h.failOn("Describe", func() error { return trouble })
 		s := h.begin(1, 0)
-		assert.NoError(t, s.claim(cmode.Shared, 1))
-		assert.ErrorContains(t, s.claim(cmode.Shared, 0), "cannot set /dev/nvidia0 to shared")
+		assert.NoError(t, s.claim(nvidia.Shared, 1))
+		assert.ErrorContains(t, s.claim(nvidia.Shared, 0), "cannot set /dev/nvidia0 to shared")
 		assert.Equal(t, "ES", h.modes())
 		s.die()
 	}
@@ -104,9 +105,9 @@ func TestGPUThatOthersMayShareNeverChanges(t *testing.T) {
 	for _, marker := range []string{"SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"} {
 		h := newHost(t, "", 0, 1)
 		s := h.begin(1, 0)
-		_, err := s.ask(h.node(0), s.grant("0", marker), cmode.Shared)
+		_, err := s.ask(h.node(0), s.grant("0", marker), nvidia.Shared)
 		assert.ErrorContains(t, err, marker+" is set), so it stays exclusive")
-		outcome, err := s.ask(h.node(0), s.grant("0", marker), cmode.Exclusive)
+		outcome, err := s.ask(h.node(0), s.grant("0", marker), nvidia.Exclusive)
 		assert.NoError(t, err)
 		assert.True(t, outcome.InForce)
 		assert.Empty(t, s.end())
@@ -125,7 +126,7 @@ func TestMIGInstanceGetsAWarningAndNoMode(t *testing.T) {
 		inForce bool
 		modes   string
 	}{{[]int{0}, "0", false, "EEE"}, {nil, "2", false, "EEE"}, {[]int{0, 1}, "0,1", true, "ESE"}} {
-		outcome, err := s.ask(h.node(c.usable...), s.grant(c.list), cmode.Shared)
+		outcome, err := s.ask(h.node(c.usable...), s.grant(c.list), nvidia.Shared)
 		require.NoError(t, err)
 		assert.Contains(t, outcome.Warning, "MIG")
 		assert.Equal(t, c.inForce, outcome.InForce)

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/fence"
 )
 
@@ -19,13 +20,13 @@ func (n *Node) gatherFacts(step Step, grant Grant, tasks Tasks) (fence.Facts, er
 	facts := fence.Facts{
 		Granted:      granted,
 		Instances:    grant.instances,
-		Constrained:  n.settings.slurm.Constrained,
+		Constrained:  n.slurm.Constrained,
 		Worker:       n.ownFence(files),
 		WorkerInStep: step.depth() < numberedDepth || fence.IsCgroupV1(n.root),
 		HasNVIDIA:    fence.HasNVIDIA(n.root, files),
 	}
-	if n.settings.slurm.Listed {
-		facts.SlurmKnows = n.settings.slurm.Count("gpu")
+	if n.slurm.Listed {
+		facts.SlurmKnows = n.slurm.Count("gpu")
 	}
 	for _, answer := range tasks.Probe(files.Paths()) {
 		facts.Tasks = append(facts.Tasks, files.Read(answer))
@@ -52,7 +53,7 @@ func parseList(text string) ([]int, error) {
 	for field := range strings.SplitSeq(text, ",") {
 		n, err := strconv.ParseUint(field, 10, 16)
 		if err != nil || len(text) > maxList || slices.Contains(positions, int(n)) {
-			return nil, fmt.Errorf("cannot read Slurm's list of GPUs, %s", quote(text))
+			return nil, fmt.Errorf("cannot read Slurm's list of GPUs, %s", config.Quote(text))
 		}
 		positions = append(positions, int(n))
 	}

@@ -15,8 +15,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/mps"
+	"gpu_cmode/internal/nvidia"
+	"gpu_cmode/internal/slurmconf"
 	"gpu_cmode/nvml/mock"
 )
 
@@ -25,7 +28,8 @@ type host struct {
 	t        require.TestingT
 	root     string
 	driver   *mock.Driver
-	settings cmode.Settings
+	settings config.Settings
+	slurm    slurmconf.Node
 	guard    func(path string) error // see BeforeWrite
 
 	mu  sync.Mutex
@@ -37,7 +41,7 @@ func newHost(t *testing.T, args string, devices ...int) *host {
 }
 
 func hostIn(t require.TestingT, root, args string, devices ...int) *host {
-	settings, err := cmode.ParseSettings(strings.Fields(args))
+	settings, err := config.Parse(strings.Fields(args))
 	require.NoError(t, err)
 	require.NoError(t, os.Mkdir(root+"/run", 0o755))
 	require.NoError(t, os.Mkdir(root+"/dev", 0o755))
@@ -54,7 +58,7 @@ func (h *host) path(name string) string { return h.root + "/run/gpu_cmode/" + na
 
 // node is a new worker process, which may use the given devices or, with none, all.
 func (h *host) node(usable ...int) *cmode.Node {
-	node := cmode.NewNode(h.root, h.settings, h.driver, func(line string) {
+	node := cmode.NewNode(h.root, h.settings, h.slurm, h.driver, func(line string) {
 		h.mu.Lock()
 		defer h.mu.Unlock()
 		h.log = append(h.log, line)
@@ -101,13 +105,13 @@ func (h *host) leftovers() []string {
 }
 
 // reload is a new driver, in whose GPUs, all shared, change has replaced or swapped some.
-func (h *host) reload(change func(gpus []cmode.GPU)) {
+func (h *host) reload(change func(gpus []nvidia.GPU)) {
 	old := h.driver
 	h.driver = mock.New()
 	h.driver.GPUs, h.driver.Fault = slices.Clone(old.GPUs), old.Fault
 	change(h.driver.GPUs)
 	for _, gpu := range h.driver.GPUs {
-		h.driver.Poke(gpu.Device, cmode.Shared)
+		h.driver.Poke(gpu.Device, nvidia.Shared)
 	}
 }
 
@@ -181,14 +185,14 @@ func (t tasks) StartDaemon(_ int, daemon mps.Daemon, _ time.Duration) (mps.Start
 }
 
 // launch takes the path of a job's step, and returns each task's result.
-func (s *step) launch(worker *cmode.Node, grant cmode.Grant, request cmode.Request) []cmode.Result {
+func (s *step) launch(worker *cmode.Node, grant cmode.Grant, request config.Request) []cmode.Result {
 	results, _ := worker.StartTasks(s.Step, grant, request, tasks{s, worker})
 	return results
 }
 
 // ask is launch for one task.
-func (s *step) ask(worker *cmode.Node, grant cmode.Grant, mode cmode.Mode) (cmode.Outcome, error) {
-	result := s.launch(worker, grant, cmode.Request{Mode: mode})[0]
+func (s *step) ask(worker *cmode.Node, grant cmode.Grant, mode nvidia.Mode) (cmode.Outcome, error) {
+	result := s.launch(worker, grant, config.Request{Mode: mode})[0]
 	return result.Outcome, result.Err
 }
 
@@ -204,7 +208,7 @@ func (s *step) grant(list string, markers ...string) cmode.Grant {
 }
 
 // claim is a task that is fenced to the given devices.
-func (s *step) claim(mode cmode.Mode, devices ...int) error {
+func (s *step) claim(mode nvidia.Mode, devices ...int) error {
 	list := strings.Join([]string{"0", "1", "2", "3"}[:len(devices)], ",")
 	_, err := s.ask(s.node(devices...), s.grant(list), mode)
 	return err
@@ -232,4 +236,10 @@ func (h *host) epilog(job uint32) (failures []error, drain bool) {
 		rest()
 	}
 	return failures, drain
+}
+
+var allModes = []nvidia.Mode{nvidia.Shared, nvidia.Exclusive, nvidia.Prohibited}
+
+func requireShortPlainLine(t *testing.T, err error) {
+	require.Regexp(t, `^[ -~]{1,500}$`, err.Error())
 }

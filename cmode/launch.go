@@ -12,8 +12,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/mps"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/timed"
 )
 
@@ -32,11 +34,11 @@ type Tasks interface {
 // Result is the answer for one task.
 type Result struct {
 	Outcome
-	Err    error       // the task must not run
-	Got    Request     // with InForce
-	Paths  []string    // of its GPUs
-	Client *mps.Client // if it is to use a daemon
-	Notice string      // about that daemon, for the user
+	Err    error          // the task must not run
+	Got    config.Request // with InForce
+	Paths  []string       // of its GPUs
+	Client *mps.Client    // if it is to use a daemon
+	Notice string         // about that daemon, for the user
 
 	daemon *mps.Daemon // that the task's group holds
 }
@@ -52,14 +54,14 @@ type Outcome struct {
 // has changed, also after an error.
 //
 // It also reports whether the driver now has GPUs open that are not the job's.
-func (n *Node) StartTasks(step Step, grant Grant, request Request, tasks Tasks) (results []Result, opensOthers bool) {
+func (n *Node) StartTasks(step Step, grant Grant, request config.Request, tasks Tasks) (results []Result, opensOthers bool) {
 	facts, factsErr := n.gatherFacts(step, grant, tasks)
 	limit := n.limits.ofLaunch(step)
 	tasks.SetDeadline(limit.deadline())
 	ctx, stop := limit.start()
 	defer stop()
 
-	sharedBy := grant.sharedBy(n.settings.slurm)
+	sharedBy := grant.sharedBy(n.slurm)
 	if request.Mode == "" || sharedBy != "" {
 		n.repairBefore(step, facts)
 	}
@@ -99,7 +101,7 @@ func (n *Node) StartTasks(step Step, grant Grant, request Request, tasks Tasks) 
 // stepRequest is what holds for all of a step's claims.
 type stepRequest struct {
 	step     Step
-	request  Request
+	request  config.Request
 	gpuCount int    // how many Slurm gave it
 	sharedBy string // the variable that shows other jobs may use the same GPUs
 	unfenced bool
@@ -109,7 +111,7 @@ type stepRequest struct {
 // group is the tasks that have the same GPUs, or that are to have the same MPS daemon.
 type group struct {
 	tasks    []int
-	gpus     fence.GPUs
+	gpus     nvidia.GPUs
 	overlaps bool // another group has some of them
 }
 
@@ -150,7 +152,7 @@ func (n *Node) startGroups(ctx context.Context, choice fence.Choice, groups []gr
 		result, _ := calls[i].Wait(context.Background()) // startGroup keeps to ctx itself
 		for _, task := range g.tasks {
 			if results[task] = result; result.daemon != nil {
-				results[task].Client = result.daemon.Client(daemonsGPUs(choice.Tasks[task].GPUs))
+				results[task].Client = result.daemon.Client(choice.Tasks[task].GPUs)
 			}
 		}
 	}
@@ -159,15 +161,15 @@ func (n *Node) startGroups(ctx context.Context, choice fence.Choice, groups []gr
 
 func (n *Node) startGroup(ctx context.Context, req stepRequest, g group, tasks Tasks) Result {
 	devices := g.gpus.Whole().Devices()
-	result := Result{Paths: fence.Paths(devices)}
+	result := Result{Paths: nvidia.Paths(devices)}
 	daemons, err := n.findDaemons(req, g)
 	if err != nil {
-		return refusal(req.request, fence.Path(g.gpus.Devices()[0]), err)
+		return refusal(req.request, nvidia.Path(g.gpus.Devices()[0]), err)
 	}
 
 	var subject atomic.Value // the GPU being worked on, since a call that hangs returns no error
 	subject.Store(fence.TheGPUs)
-	mode, err := timed.Start(func() (Mode, error) {
+	mode, err := timed.Start(func() (nvidia.Mode, error) {
 		return n.claimGPUs(req, g, daemons, func(working string) { subject.Store(working) })
 	}).Wait(ctx)
 	if err != nil {
@@ -175,8 +177,8 @@ func (n *Node) startGroup(ctx context.Context, req stepRequest, g group, tasks T
 		return refusal(req.request, path, n.blame(path, err))
 	}
 
-	result.Got, result.InForce = Request{Mode: mode, MPS: req.request.MPS}, len(devices) > 0 && mode != ""
-	if mig := fence.Paths(g.gpus.WithMIG().Devices()); len(mig) > 0 && !req.request.Weak {
+	result.Got, result.InForce = config.Request{Mode: mode, MPS: req.request.MPS}, len(devices) > 0 && mode != ""
+	if mig := nvidia.Paths(g.gpus.WithMIG().Devices()); len(mig) > 0 && !req.request.Weak {
 		result.Warning = fmt.Sprintf("mode %s is not set on %s: the plugin sets no mode for a MIG instance", req.request, strings.Join(mig, ", "))
 	}
 	if req.request.MPS {
@@ -188,7 +190,7 @@ func (n *Node) startGroup(ctx context.Context, req stepRequest, g group, tasks T
 }
 
 // refusal keeps a task from running, unless the error only says that there is no mode to set.
-func refusal(request Request, subject string, err error) Result {
+func refusal(request config.Request, subject string, err error) Result {
 	var noMode fence.NoMode
 	harmless := errors.As(err, &noMode) && (!request.MPS || noMode == fence.ErrOtherVendor)
 	switch {

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"time"
 
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/slurmconf"
 	"gpu_cmode/internal/timed"
 )
@@ -80,8 +80,8 @@ func (e lockedError) Error() string {
 
 // lockGPU takes a GPU's lock in one of rundir's ways, and lets blame see the wait.
 func (n *Node) lockGPU(device int, lock func(path string) (func(), error)) (unlock func(), err error) {
-	n.waiting.Store(fence.Path(device), true)
-	defer n.waiting.Delete(fence.Path(device))
+	n.waiting.Store(nvidia.Path(device), true)
+	defer n.waiting.Delete(nvidia.Path(device))
 	return lock(n.recordPath(device))
 }
 

@@ -1,3 +1,5 @@
+// Package cmode holds the rules of gpu_cmode: the claims that decide each GPU's mode, and how
+// they are made and released. It calls neither Slurm nor NVML itself.
 package cmode
 
 import (
@@ -5,8 +7,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/mps"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
+	"gpu_cmode/internal/slurmconf"
 )
 
 // Node is the GPUs of this host and the claims on them.
@@ -15,9 +20,10 @@ import (
 // behind and keeps its GPU's lock, since it may yet take effect. A Node is therefore for a
 // process that ends with one step or one command.
 type Node struct {
-	settings Settings
+	settings config.Settings
+	slurm    slurmconf.Node
 	limits   limits
-	driver   Driver
+	driver   nvidia.Driver
 	log      func(line string)
 	root     string
 	dir      rundir.Dir
@@ -35,10 +41,11 @@ type Node struct {
 
 // NewNode returns the host whose /dev and /run are under root. Each change of a mode is
 // one call of log, possibly from several goroutines.
-func NewNode(root string, settings Settings, driver Driver, log func(line string)) *Node {
+func NewNode(root string, settings config.Settings, slurm slurmconf.Node, driver nvidia.Driver, log func(line string)) *Node {
 	n := &Node{
 		settings: settings,
-		limits:   limitsFor(settings.Timeout, settings.slurm),
+		limits:   limitsFor(settings.Timeout, slurm),
+		slurm:    slurm,
 		driver:   driver,
 		log:      log,
 		root:     root,

@@ -13,6 +13,7 @@ import (
 	"pgregory.net/rapid"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/nvidia"
 )
 
 func TestMain(m *testing.M) {
@@ -33,7 +34,7 @@ type running struct {
 	*step
 	worker *cmode.Node
 	depth  int
-	mode   cmode.Mode
+	mode   nvidia.Mode
 	gpus   []int // those on which a task of it runs
 }
 
@@ -45,7 +46,7 @@ type job struct {
 }
 
 // expected is the whole model.
-func (j *job) expected(gpu int, restore cmode.Mode) cmode.Mode {
+func (j *job) expected(gpu int, restore nvidia.Mode) nvidia.Mode {
 	mode, depth := restore, -1
 	for _, r := range j.live {
 		if slices.Contains(r.gpus, gpu) && r.depth > depth {
@@ -59,8 +60,8 @@ type machine struct {
 	*host
 	jobs    []*job
 	lastJob uint32
-	restore [gpuCount]cmode.Mode
-	seen    map[cmode.GPU]bool // each card, at each device where it has been
+	restore [gpuCount]nvidia.Mode
+	seen    map[nvidia.GPU]bool // each card, at each device where it has been
 	// Why a GPU may be wrong: a mishap or a death has not been mended, or something else changed it.
 	unmended, meddled [gpuCount]bool
 	fates             []string
@@ -129,7 +130,7 @@ func (m *machine) beginStep(t *rapid.T, j *job) *running {
 }
 
 // start is a step's start on some of the job's GPUs. Without a mode, it asks for nothing.
-func (r *running) start(j *job, gpus []int, mode cmode.Mode) error {
+func (r *running) start(j *job, gpus []int, mode nvidia.Mode) error {
 	r.fences = [][]int{gpus}
 	_, err := r.ask(r.worker, r.grant([]string{"0", "0,1"}[len(j.gpus)-1]), mode)
 	return err
@@ -273,11 +274,11 @@ func (m *machine) repair(t *rapid.T) {
 		m.seen[card] = true
 	}
 	old := m.driver.GPUs
-	if kind == "swap" && (m.seen[cmode.GPU{Device: at[0], UUID: old[at[1]].UUID}] || m.seen[cmode.GPU{Device: at[1], UUID: old[at[0]].UUID}]) {
+	if kind == "swap" && (m.seen[nvidia.GPU{Device: at[0], UUID: old[at[1]].UUID}] || m.seen[nvidia.GPU{Device: at[1], UUID: old[at[0]].UUID}]) {
 		t.Skip("a card that comes back may find its own record")
 	}
 	m.endAll()
-	m.reload(func(gpus []cmode.GPU) {
+	m.reload(func(gpus []nvidia.GPU) {
 		switch kind {
 		case "swap":
 			gpus[at[0]].UUID, gpus[at[1]].UUID = gpus[at[1]].UUID, gpus[at[0]].UUID
@@ -291,7 +292,7 @@ func (m *machine) repair(t *rapid.T) {
 		_, err := os.Stat(m.path(fmt.Sprint("gpu", gpu)))
 		recorded := err == nil && !card.MIG
 		if m.settings.Default == "" && (!recorded || card != old[gpu]) {
-			m.restore[gpu] = cmode.Shared
+			m.restore[gpu] = nvidia.Shared
 		}
 		m.unmended[gpu], m.meddled[gpu] = recorded, !recorded
 	}
@@ -299,7 +300,7 @@ func (m *machine) repair(t *rapid.T) {
 		m.healthyEpilog(t)
 		require.Empty(t, m.leftovers())
 		mended := m.driver
-		m.reload(func(gpus []cmode.GPU) { gpus[at[0]].MIG = false })
+		m.reload(func(gpus []nvidia.GPU) { gpus[at[0]].MIG = false })
 		for gpu := range gpuCount {
 			m.driver.Poke(gpu, mended.Peek(gpu))
 		}
@@ -337,7 +338,7 @@ func (m *machine) reset(t *rapid.T) {
 func TestEachGPUHasItsInnermostLiveClaimsModeOrIsMendedByTheNextEpilog(outer *testing.T) {
 	rapid.Check(outer, func(t *rapid.T) {
 		site := rapid.SampledFrom([]string{"previous", "shared", "exclusive", "prohibited"}).Draw(t, "default")
-		m := &machine{host: hostIn(t, outer.TempDir(), "default="+site, 0, 1, 2, 3), seen: map[cmode.GPU]bool{}}
+		m := &machine{host: hostIn(t, outer.TempDir(), "default="+site, 0, 1, 2, 3), seen: map[nvidia.GPU]bool{}}
 		m.driver.Fault, m.guard = m.driverFault, m.writeFault
 		for _, gpus := range slots {
 			m.jobs = append(m.jobs, &job{gpus: gpus})

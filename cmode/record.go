@@ -4,20 +4,22 @@ import (
 	"fmt"
 	"slices"
 
+	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
 )
 
 // record is what the node remembers of one GPU, from before its first change until it
 // is restored.
 type record struct {
-	Version int    `json:"version"`
-	UUID    string `json:"uuid"`
-	Restore Mode   `json:"restore"`
+	Version int         `json:"version"`
+	UUID    string      `json:"uuid"`
+	Restore nvidia.Mode `json:"restore"`
 	// Index is the GPU's index on a node without a fence, so that a restore need ask no other GPU.
 	Index *int `json:"index,omitempty"`
 	// Confirmed is the mode last read back. It is empty from before a change until after
 	// it. It never stands in for the driver: a site's prolog may have set another since.
-	Confirmed Mode `json:"confirmed,omitempty"`
+	Confirmed nvidia.Mode `json:"confirmed,omitempty"`
 	// Failure is why the last change failed. With no confirmed mode and no failure, the
 	// last attempt hung or was killed.
 	Failure string `json:"failure,omitempty"`
@@ -32,14 +34,16 @@ type claim struct {
 	Step
 	// Folder names the directory that the step's slurmstepd keeps locked. A requeued job gets a
 	// new one, so its old claims stay dead.
-	Folder string `json:"folder"`
-	Mode   Mode   `json:"mode"`
-	Weak   bool   `json:"weak,omitempty"`
+	Folder string      `json:"folder"`
+	Mode   nvidia.Mode `json:"mode"`
+	Weak   bool        `json:"weak,omitempty"`
 	// MPS says that the step has asked for a daemon.
 	MPS bool `json:"mps,omitempty"`
 }
 
-func (c claim) request() Request { return Request{Mode: c.Mode, MPS: c.MPS, Weak: c.Weak} }
+func (c claim) request() config.Request {
+	return config.Request{Mode: c.Mode, MPS: c.MPS, Weak: c.Weak}
+}
 
 // rank is higher for the claim that wins.
 func (c claim) rank() int {
@@ -50,7 +54,7 @@ func (c claim) rank() int {
 }
 
 // wanted is the rule: the innermost of the live claims decides, else the mode to restore.
-func (r *record) wanted(live []claim) Mode {
+func (r *record) wanted(live []claim) nvidia.Mode {
 	mode, rank := r.Restore, -1
 	for _, c := range live {
 		if c.rank() > rank {
@@ -63,11 +67,11 @@ func (r *record) wanted(live []claim) Mode {
 // Valid implements rundir.Content.
 func (r *record) Valid() bool {
 	for _, c := range r.Claims {
-		if !c.Mode.valid() || !rundir.IsStepName(c.Folder) {
+		if !c.Mode.Valid() || !rundir.IsStepName(c.Folder) {
 			return false
 		}
 	}
-	return r.UUID != "" && r.Restore.valid() && (r.Confirmed == "" || r.Confirmed.valid())
+	return r.UUID != "" && r.Restore.Valid() && (r.Confirmed == "" || r.Confirmed.Valid())
 }
 
 // mentions reports whether a step has a claim in the record, which may be nil.

@@ -9,12 +9,14 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/nvidia"
 )
 
 // The files in testdata/format1 never change: running jobs hold such files across an upgrade.
 func TestFormat1StillOpens(t *testing.T) {
 	h := newHost(t, "", 0, 1, 2)
-	h.driver.Poke(2, cmode.Shared)
+	h.driver.Poke(2, nvidia.Shared)
 	job := h.adopt(4212, cmode.ExternStep, "4212.extern.1")
 	defer job.die()
 	require.NoError(t, os.CopyFS(h.path(""), os.DirFS("testdata/format1")))
@@ -23,7 +25,7 @@ func TestFormat1StillOpens(t *testing.T) {
 
 	gpus, err := h.node().Status()
 	require.NoError(t, err)
-	assert.Equal(t, []cmode.Holder{{Step: inner.Step, Mode: cmode.Exclusive}, {Step: script.Step, Mode: cmode.Shared}}, gpus[0].Holders)
+	assert.Equal(t, []cmode.Holder{{Step: inner.Step, Mode: nvidia.Exclusive}, {Step: script.Step, Mode: nvidia.Shared}}, gpus[0].Holders)
 	assert.Empty(t, inner.end())
 	assert.Equal(t, "SES", h.modes())
 	assert.Empty(t, script.end())
@@ -44,12 +46,12 @@ func TestFormat1WithDefaultsAndDaemonsStillOpens(t *testing.T) {
 
 	gpus, err := h.node().Status()
 	require.NoError(t, err)
-	assert.Equal(t, []cmode.Holder{{Step: owner.Step, Mode: cmode.Exclusive}, {Step: job.Step, Mode: cmode.Shared}}, gpus[0].Holders)
+	assert.Equal(t, []cmode.Holder{{Step: owner.Step, Mode: nvidia.Exclusive}, {Step: job.Step, Mode: nvidia.Shared}}, gpus[0].Holders)
 	require.NotNil(t, gpus[0].Daemon)
 	assert.Equal(t, "/dev/shm/gpu_cmode.4213.0123456789abcdef/pipes", gpus[0].Daemon.Pipes())
 	_, request, err := h.node().Noted(owner.Step)
 	require.NoError(t, err)
-	assert.Equal(t, cmode.Request{Mode: cmode.Shared, Weak: true}, request)
+	assert.Equal(t, config.Request{Mode: nvidia.Shared, Weak: true}, request)
 	assert.Regexp(t, `^\[the MPS daemon of job 4213 on /dev/nvidia0 has died[^]]*\]$`, owner.end(), "the sample has no process")
 	assert.Equal(t, "S", h.modes())
 	assert.NoDirExists(t, h.path("steps/"+owner.folder))
@@ -68,10 +70,10 @@ func TestUnreadableRecordIsKeptAndItsGPULeftAlone(t *testing.T) {
 		h := newHost(t, "", 0, 1)
 		s := h.begin(1, 0)
 		require.NoError(t, os.WriteFile(h.path("gpu0"), []byte(text), 0o600))
-		err := s.claim(cmode.Shared, 0)
+		err := s.claim(nvidia.Shared, 0)
 		assert.ErrorContains(t, err, h.path("gpu0"))
 		assert.ErrorContains(t, err, cause)
-		assert.NoError(t, s.claim(cmode.Shared, 1))
+		assert.NoError(t, s.claim(nvidia.Shared, 1))
 		assert.Empty(t, s.end())
 		failures, _ := h.epilog(1)
 		assert.Len(t, failures, 1)
@@ -85,7 +87,7 @@ func TestLinkInTheStateFolderIsNotFollowed(t *testing.T) {
 		h := newHost(t, "", 0)
 		s := h.begin(1, 0)
 		require.NoError(t, os.Symlink(h.root+"/target", h.path(name)))
-		assert.ErrorContains(t, s.claim(cmode.Shared, 0), h.path(name))
+		assert.ErrorContains(t, s.claim(nvidia.Shared, 0), h.path(name))
 		assert.NoFileExists(t, h.root+"/target")
 		assert.Equal(t, "E", h.modes())
 		s.die()

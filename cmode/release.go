@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"gpu_cmode/internal/fence"
-	"gpu_cmode/internal/mps"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
 )
 
@@ -80,7 +80,7 @@ func (n *Node) Mend(job uint32) (failures []error, drain bool, background func()
 			now = append(now, gpu)
 		case !n.isBusy(device):
 			n.log(fmt.Sprintf("end of %s: %s (%s): trying again to restore %s, in the background",
-				dead[len(dead)-1], r.UUID, fence.Path(device), gpu.want))
+				dead[len(dead)-1], r.UUID, nvidia.Path(device), gpu.want))
 			later = append(later, gpu)
 		}
 	}
@@ -118,7 +118,7 @@ func (n *Node) repairBefore(step Step, facts fence.Facts) {
 			gpus = append(gpus, n.selectGPU(device, r))
 		}
 	}
-	folders := n.daemons.LeftOn(func(gpu mps.GPU) bool { return includes(gpu.Device, gpu.Index) })
+	folders := n.daemons.LeftOn(func(gpu nvidia.GPU) bool { return includes(gpu.Device, gpu.Index) })
 	if len(gpus) == 0 && len(folders) == 0 {
 		return
 	}

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
 	"gpu_cmode/internal/timed"
 )
@@ -17,8 +17,8 @@ import (
 // selected is a GPU that Release, Mend or the repair before a step wants put back.
 type selected struct {
 	device int
-	want   Mode // when it was selected; only for messages
-	ifFree bool // leave it to the process that has its lock
+	want   nvidia.Mode // when it was selected; only for messages
+	ifFree bool        // leave it to the process that has its lock
 }
 
 func (n *Node) selectGPU(device int, r *record) selected {
@@ -47,7 +47,7 @@ func (n *Node) restore(gpu selected) error {
 }
 
 // reset gives a card the mode of its live claims or else the site's default, even if no claim has ended.
-func (n *Node) reset(card GPU) error {
+func (n *Node) reset(card nvidia.GPU) error {
 	r, unlock, err := n.lockRecord(card.Device, false)
 	defer unlock()
 	if err != nil && !errors.Is(err, unix.ENOSPC) { // with no room for its lock, nobody has claimed the GPU
@@ -63,7 +63,7 @@ func (n *Node) reset(card GPU) error {
 
 // putBack settles a locked GPU. If its record is void, the card that is there now gets the node's default.
 func (n *Node) putBack(device int, r *record) error {
-	var card GPU
+	var card nvidia.GPU
 	var void bool
 	err := n.attempt(device, r, func() (err error) {
 		if card, err = n.cardAt(device, n.guessIndex(device, r)); err == nil {
@@ -102,7 +102,7 @@ func (n *Node) lockRecord(device int, ifFree bool) (r *record, unlock func(), er
 
 // recordAgain leaves what a later worker needs if this restore fails: the record, and an unlocked folder.
 func (n *Node) recordAgain(device int, r *record, ours claim) {
-	n.log(fmt.Sprintf("end of %s: %s has no record of its claim on %s: restoring from memory", ours, n.dir, fence.Path(device)))
+	n.log(fmt.Sprintf("end of %s: %s has no record of its claim on %s: restoring from memory", ours, n.dir, nvidia.Path(device)))
 	if !r.noFile {
 		_ = os.Mkdir(n.dir.Step(ours.Folder), 0o700) // it may still be there
 		_ = n.store(device, r)                       // a restore needs no room in /run
@@ -118,7 +118,7 @@ func (n *Node) startRestoring(gpus []selected) (wait func(context.Context) []err
 	return func(ctx context.Context) (failures []error) {
 		for i, gpu := range gpus {
 			if _, err := calls[i].Wait(ctx); err != nil {
-				path := fence.Path(gpu.device)
+				path := nvidia.Path(gpu.device)
 				failures = append(failures, fmt.Errorf("cannot restore %s to %s: %w", path, gpu.want, n.blame(path, err)))
 			}
 		}

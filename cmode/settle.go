@@ -3,7 +3,7 @@ package cmode
 import (
 	"fmt"
 
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/nvidia"
 )
 
 // settle brings a locked GPU to the mode that its record calls for, and drops the dead claims.
@@ -13,7 +13,7 @@ import (
 // It needs nothing but the driver. Where /run is full, the old record stays, and its dead
 // claims make a later worker look at the GPU again.
 func (n *Node) settle(device int, r *record, why string) error {
-	var confirmed Mode
+	var confirmed nvidia.Mode
 	// It goes round again after a change: a step may have died while the driver was starting,
 	// and another job's epilog, finding the lock taken, has left the GPU to us.
 	for {
@@ -51,7 +51,7 @@ func (n *Node) attempt(device int, r *record, calls func() error) error {
 }
 
 // change puts a GPU into a mode, unless it is in it, and reads it back.
-func (n *Node) change(device int, r *record, want Mode, why string) error {
+func (n *Node) change(device int, r *record, want nvidia.Mode, why string) error {
 	old, err := n.driver.Mode(r.UUID)
 	if err != nil || old == want {
 		return err
@@ -63,6 +63,6 @@ func (n *Node) change(device int, r *record, want Mode, why string) error {
 	if err == nil && now != want {
 		return fmt.Errorf("the driver accepted the change, but the mode is %s", now)
 	}
-	n.log(fmt.Sprintf("%s: %s (%s): %s -> %s", why, r.UUID, fence.Path(device), old, want))
+	n.log(fmt.Sprintf("%s: %s (%s): %s -> %s", why, r.UUID, nvidia.Path(device), old, want))
 	return err
 }

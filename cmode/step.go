@@ -5,6 +5,7 @@ import (
 	"strconv"
 	"strings"
 
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/slurmconf"
 )
@@ -78,7 +79,7 @@ func (s Step) Grant(env map[string]string) (Grant, bool) {
 		mps:   env[mpsVar] != "",
 		pipes: env[mps.PipesVar],
 		// Unlike the other, this one is also inherited under --export=NONE.
-		insideMPS: env["SLURM_STEP_GPU_CMODE"] == mpsName,
+		insideMPS: env["SLURM_STEP_GPU_CMODE"] == config.MPS,
 		// A user who adds some only makes the step's whole GPUs fewer.
 		instances: strings.Count(env["CUDA_VISIBLE_DEVICES"], "MIG-"),
 	}

@@ -1,4 +1,4 @@
-// Package nvml is cmode.Driver on NVIDIA's management library, through go-nvml.
+// Package nvml is nvidia.Driver on NVIDIA's management library, through go-nvml.
 package nvml
 
 import (
@@ -8,16 +8,16 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"gpu_cmode/internal/nvidia"
+
 	"github.com/NVIDIA/go-nvml/pkg/dl"
 	nv "github.com/NVIDIA/go-nvml/pkg/nvml"
-
-	"gpu_cmode/cmode"
 )
 
-var modes = map[cmode.Mode]nv.ComputeMode{
-	cmode.Shared:     nv.COMPUTEMODE_DEFAULT,
-	cmode.Exclusive:  nv.COMPUTEMODE_EXCLUSIVE_PROCESS,
-	cmode.Prohibited: nv.COMPUTEMODE_PROHIBITED,
+var modes = map[nvidia.Mode]nv.ComputeMode{
+	nvidia.Shared:     nv.COMPUTEMODE_DEFAULT,
+	nvidia.Exclusive:  nv.COMPUTEMODE_EXCLUSIVE_PROCESS,
+	nvidia.Prohibited: nv.COMPUTEMODE_PROHIBITED,
 }
 
 // Driver is the host's NVIDIA driver. Its zero value is ready: NVML starts at the first
@@ -34,7 +34,7 @@ type Driver struct {
 	indices, handles sync.Map // by UUID
 }
 
-// Count implements cmode.Driver.
+// Count implements nvidia.Driver.
 func (d *Driver) Count() (int, error) {
 	done, err := d.use()
 	defer done()
@@ -45,8 +45,8 @@ func (d *Driver) Count() (int, error) {
 	return count, failure("nvmlDeviceGetCount", ret)
 }
 
-// Describe implements cmode.Driver.
-func (d *Driver) Describe(index int) (gpu cmode.GPU, err error) {
+// Describe implements nvidia.Driver.
+func (d *Driver) Describe(index int) (gpu nvidia.GPU, err error) {
 	done, err := d.use()
 	defer done()
 	if err != nil {
@@ -54,10 +54,11 @@ func (d *Driver) Describe(index int) (gpu cmode.GPU, err error) {
 	}
 	device, ret := nv.DeviceGetHandleByIndex(index)
 	if ret == nv.ERROR_NO_PERMISSION {
-		return gpu, cmode.ErrFenced
+		return gpu, nvidia.ErrFenced
 	} else if ret != nv.SUCCESS {
 		return gpu, failure("nvmlDeviceGetHandleByIndex", ret)
 	}
+	gpu.Index = index
 	if gpu.Device, ret = device.GetMinorNumber(); ret != nv.SUCCESS {
 		return gpu, failure("nvmlDeviceGetMinorNumber", ret)
 	}
@@ -94,7 +95,7 @@ func (d *Driver) with(uuid string, work func(nv.Device) error) error {
 		if device, ok := d.handles.Load(uuid); ok {
 			return work(device.(nv.Device))
 		}
-		if err == nil && !errors.Is(trouble, cmode.ErrFenced) {
+		if err == nil && !errors.Is(trouble, nvidia.ErrFenced) {
 			err = trouble
 		}
 	}
@@ -104,8 +105,8 @@ func (d *Driver) with(uuid string, work func(nv.Device) error) error {
 	return err
 }
 
-// Mode implements cmode.Driver.
-func (d *Driver) Mode(uuid string) (found cmode.Mode, err error) {
+// Mode implements nvidia.Driver.
+func (d *Driver) Mode(uuid string) (found nvidia.Mode, err error) {
 	err = d.with(uuid, func(device nv.Device) error {
 		number, ret := device.GetComputeMode()
 		if ret != nv.SUCCESS {
@@ -122,8 +123,8 @@ func (d *Driver) Mode(uuid string) (found cmode.Mode, err error) {
 	return found, err
 }
 
-// SetMode implements cmode.Driver.
-func (d *Driver) SetMode(uuid string, mode cmode.Mode) error {
+// SetMode implements nvidia.Driver.
+func (d *Driver) SetMode(uuid string, mode nvidia.Mode) error {
 	number, ok := modes[mode]
 	if !ok {
 		return errors.New("no such compute mode")

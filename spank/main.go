@@ -10,7 +10,8 @@ import (
 	"os"
 	"unsafe"
 
-	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/nvml"
 	"gpu_cmode/spank/internal/worker"
 )
@@ -30,7 +31,7 @@ func runWorker(argc C.int, argv **C.char) {
 		fmt.Println("gpu_cmode", version)
 		return
 	}
-	worker.Serve(words, hooks, "", func(site cmode.Settings) cmode.Driver { return &nvml.Driver{Folders: site.NvidiaPath} })
+	worker.Serve(words, hooks, "", func(site config.Settings) nvidia.Driver { return &nvml.Driver{Folders: site.NvidiaPath} })
 }
 
 func main() {}

@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
 	"gpu_cmode/test/internal/cluster"
 	"gpu_cmode/test/internal/rig"
 )
@@ -64,7 +64,7 @@ func TestHelpNamesTheSiteDefault(t *testing.T) {
 		"Partition_Default=shared:Viz":                      "depends on where the job runs",
 	} {
 		// The help is written in C, and must agree with the rules.
-		settings, err := cmode.ParseSettings(strings.Split(args, " "))
+		settings, err := config.Parse(strings.Split(args, " "))
 		require.NoError(t, err)
 		if !strings.HasPrefix(ending, "depends") {
 			require.Contains(t, ending, cmp.Or(string(settings.Default), "previous"))

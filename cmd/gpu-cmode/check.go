@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"time"
 
-	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/slurmconf"
 )
 
@@ -106,7 +106,7 @@ func checkThroughSrun(noFiles error) []error {
 }
 
 // checkStack judges a plugstack.conf that lists the plugin, and returns this host's settings.
-func (c *checker) checkStack() cmode.Settings {
+func (c *checker) checkStack() config.Settings {
 	settings, err := c.settings()
 	if err != nil {
 		c.siteFault("%w", err)
@@ -142,7 +142,7 @@ func (s *site) warnOfNames(args []string) {
 	if s.conf == nil {
 		return
 	}
-	settings, _ := cmode.ParseSettings(args) // the callers report that
+	settings, _ := config.Parse(args) // the callers report that
 	for _, warning := range settings.UnknownNames(s.conf) {
 		warn("%s", warning)
 	}

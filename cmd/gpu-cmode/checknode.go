@@ -10,12 +10,14 @@ import (
 	"time"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/mps"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/timed"
 	"gpu_cmode/internal/trusted"
 )
 
-func (c *checker) checkNode(settings cmode.Settings) {
+func (c *checker) checkNode(settings config.Settings) {
 	if settings.KeptOut() {
 		return // nothing on this node can make a job fail through the plugin
 	}
@@ -69,7 +71,7 @@ func (c *checker) checkNode(settings cmode.Settings) {
 	if !c.node.Constrained {
 		warn("ConstrainDevices is off, so only Slurm's list says which GPUs are a job's: set TaskPlugin=task/cgroup, and ConstrainDevices=yes in cgroup.conf")
 	}
-	if c.node.Listed && c.node.Count("shard") > 0 && cmp.Or(settings.Default, cmode.Shared) != cmode.Shared {
+	if c.node.Listed && c.node.Count("shard") > 0 && cmp.Or(settings.Default, nvidia.Shared) != nvidia.Shared {
 		warn("%s has shards, but its GPUs default to %s, so jobs cannot share them: add node_default=shared:%[1]s", c.name, settings.Default)
 	}
 	if c.node.NoConsume() {
@@ -78,7 +80,7 @@ func (c *checker) checkNode(settings cmode.Settings) {
 }
 
 // checkGPUs returns whether the node has NVIDIA's GPUs and their driver.
-func (c *checker) checkGPUs(h host, settings cmode.Settings) bool {
+func (c *checker) checkGPUs(h host, settings config.Settings) bool {
 	gpus, err := h.Status()
 	if err != nil {
 		report := c.fault

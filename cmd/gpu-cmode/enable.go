@@ -10,14 +10,14 @@ import (
 	"slices"
 	"strings"
 
-	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/slurmconf"
 )
 
 // enable adds the plugin's line to plugstack.conf, once it knows that Slurm can load it.
 func enable(o options) []error {
 	site, err := readSite(o.plugstack)
-	_, badArgs := cmode.ParseSettings(o.args)
+	_, badArgs := config.Parse(o.args)
 	if err := cmp.Or(badArgs, err); err != nil {
 		return []error{err}
 	}

@@ -50,8 +50,8 @@ func (s *site) gpuFiles() (files []string, detects bool, err error) {
 // expected returns how many NVIDIA GPUs, or instances of MIG, Slurm gives this node.
 func (h host) expected() int {
 	files, _, _ := h.gpuFiles()
-	nvidia, other := h.Vendors()
-	if !h.node.Listed || files == nil && other && !nvidia {
+	hasNVIDIA, other := h.Vendors()
+	if !h.node.Listed || files == nil && other && !hasNVIDIA {
 		return 0
 	}
 	others := slices.DeleteFunc(files, func(file string) bool {
@@ -75,8 +75,8 @@ func (h host) faultsOf(gpus []cmode.Status, err error) (faults []error) {
 		return []error{err}
 	}
 	for _, gpu := range gpus {
-		if gpu.Err != nil {
-			faults = append(faults, gpu.Err)
+		if gpu.Fault != nil {
+			faults = append(faults, gpu.Fault)
 		}
 	}
 	return faults

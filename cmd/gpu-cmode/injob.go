@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/nvidia"
 )
 
 // checkOutsideJob returns an error inside a job that cannot see all of the node's GPUs. It goes by
@@ -19,7 +20,7 @@ func checkOutsideJob(command string) error {
 		return nil
 	}
 	files, _ := fence.ListFiles("")
-	if slices.ContainsFunc(fence.Paths(files.Devices), func(path string) bool { return errors.Is(unix.Access(path, unix.R_OK), unix.EPERM) }) {
+	if slices.ContainsFunc(nvidia.Paths(files.Devices), func(path string) bool { return errors.Is(unix.Access(path, unix.R_OK), unix.EPERM) }) {
 		return errors.New(command + " is running inside a job, which hides the GPUs that are not its own: run it as root on the node, outside any job")
 	}
 	warn("%s is running inside a job: run it as root on the node, outside any job", command)

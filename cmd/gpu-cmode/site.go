@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/slurmconf"
 	"gpu_cmode/internal/syslog"
 	"gpu_cmode/nvml"
@@ -61,12 +62,12 @@ func findSite(plugstack string) (*site, error) {
 	return s, err
 }
 
-func (s *site) settings() (cmode.Settings, error) {
-	settings, err := cmode.ParseSettings(s.ours[0].Args)
+func (s *site) settings() (config.Settings, error) {
+	settings, err := config.Parse(s.ours[0].Args)
 	if err != nil {
 		err = fmt.Errorf("%w (%s)", err, s.ours[0].Where)
 	}
-	return settings.OnNode(s.name, s.node), err
+	return settings.OnNode(s.name), err
 }
 
 // host is this host's GPUs.
@@ -77,9 +78,9 @@ type host struct {
 	keptOut bool
 }
 
-func (s *site) open(settings cmode.Settings) host {
+func (s *site) open(settings config.Settings) host {
 	driver := &nvml.Driver{Folders: settings.NvidiaPath}
-	return host{s, cmode.NewNode("", settings, driver, logChange), driver, settings.KeptOut()}
+	return host{s, cmode.NewNode("", settings, s.node, driver, logChange), driver, settings.KeptOut()}
 }
 
 func logChange(line string) {

@@ -9,6 +9,7 @@ import (
 	"text/tabwriter"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/nvidia"
 )
 
 // The fields of status --json, which gpu-cmode(8) promises.
@@ -17,8 +18,8 @@ type (
 		Device   string       `json:"device"`
 		UUID     string       `json:"uuid"`
 		MIG      bool         `json:"mig"`
-		Mode     cmode.Mode   `json:"mode"`
-		Expected cmode.Mode   `json:"expected"`
+		Mode     nvidia.Mode  `json:"mode"`
+		Expected nvidia.Mode  `json:"expected"`
 		OK       bool         `json:"ok"`
 		Holders  []holderJSON `json:"holders"`
 		Error    string       `json:"error"`
@@ -30,10 +31,10 @@ type (
 		OK    bool   `json:"ok"`
 	}
 	holderJSON struct {
-		Job  uint32     `json:"job"`
-		Step string     `json:"step"`
-		User string     `json:"user"`
-		Mode cmode.Mode `json:"mode"`
+		Job  uint32      `json:"job"`
+		Step string      `json:"step"`
+		User string      `json:"user"`
+		Mode nvidia.Mode `json:"mode"`
 	}
 )
 
@@ -56,7 +57,7 @@ func status(o options) []error {
 		faults = append(faults, ofNode)
 	}
 	for i := range gpus {
-		gpus[i].Err = cmp.Or(gpus[i].Err, ofNode)
+		gpus[i].Fault = cmp.Or(gpus[i].Fault, ofNode)
 	}
 	show := printTable
 	if o.json {
@@ -93,7 +94,7 @@ func printTable(gpus []cmode.Status) error {
 		} else if wrongMode(gpu) {
 			mode += " (! should be " + string(gpu.Expected) + ")"
 		}
-		if gpu.Err != nil {
+		if gpu.Fault != nil {
 			mode += " (! fault)"
 		}
 		if trouble := daemonTrouble(gpu); trouble != "" {
@@ -118,10 +119,10 @@ func printJSON(gpus []cmode.Status) error {
 	for _, gpu := range gpus {
 		entry := gpuJSON{
 			Device: gpu.Path, UUID: gpu.UUID, MIG: gpu.MIG, Mode: gpu.Mode, Expected: gpu.Expected,
-			OK: gpu.Err == nil && !wrongMode(gpu) && daemonTrouble(gpu) == "", Holders: []holderJSON{},
+			OK: gpu.Fault == nil && !wrongMode(gpu) && daemonTrouble(gpu) == "", Holders: []holderJSON{},
 		}
-		if gpu.Err != nil {
-			entry.Error = gpu.Err.Error()
+		if gpu.Fault != nil {
+			entry.Error = gpu.Fault.Error()
 		}
 		if gpu.Daemon != nil {
 			entry.MPS = &mpsJSON{gpu.Daemon.PID, gpu.Daemon.TasksPipes(), daemonTrouble(gpu) == ""}

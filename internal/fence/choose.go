@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"gpu_cmode/internal/nvidia"
 )
 
 // Facts is all that the choice of GPUs rests on.
@@ -25,7 +27,7 @@ type Facts struct {
 	HasNVIDIA    bool
 
 	// From the driver, which need not be asked if no task can use a /dev/nvidiaN.
-	GPUs      GPUs
+	GPUs      nvidia.GPUs
 	DriverErr error
 }
 
@@ -39,7 +41,7 @@ type Choice struct {
 
 // Task is the choice for one task.
 type Task struct {
-	GPUs    GPUs
+	GPUs    nvidia.GPUs
 	Err     error
 	Subject string // of Err, such as "/dev/nvidia0"
 }
@@ -112,7 +114,7 @@ func (f Facts) chooseByFenceOrList(union Fence, fenced bool) Choice {
 		return f.byIndex(subject)
 	}
 	return f.refuse(TheGPUs, fmt.Errorf("the step can use %s, but Slurm gave it %d of them: "+
-		"gres.conf must list every GPU of the node", strings.Join(Paths(open), ", "), len(f.Granted)))
+		"gres.conf must list every GPU of the node", strings.Join(nvidia.Paths(open), ", "), len(f.Granted)))
 }
 
 // countIsKnown reports whether Gres= counts the node's cards. Under MIG it counts instances.
@@ -120,7 +122,7 @@ func (f Facts) countIsKnown() bool { return f.SlurmKnows > 0 && len(f.GPUs.WithM
 
 // checkCount refuses a node with a GPU that Slurm does not know. No fence keeps a task from that one.
 func (f Facts) checkCount() error {
-	present := f.GPUs.count(f.Worker.Usable) + len(f.Worker.Denied)
+	present := f.GPUs.Count(f.Worker.Usable) + len(f.Worker.Denied)
 	if f.countIsKnown() && present > f.SlurmKnows {
 		return fmt.Errorf("the node has %d GPUs, but Slurm knows %d: "+
 			"gres.conf must list every GPU of the node, and Gres= must count them", present, f.SlurmKnows)
@@ -145,7 +147,7 @@ func (f Facts) checkListNamesGPUs(opensOnlyItsOwn bool) error {
 
 // OfStep returns the GPUs of all the tasks. It adds those that no task is bound to, if the worker's
 // fence shows them: it has no more GPUs than Slurm gave the step, so it has just those.
-func (f Facts) OfStep(choice Choice) GPUs {
+func (f Facts) OfStep(choice Choice) nvidia.GPUs {
 	var devices []int
 	if len(f.Worker.Usable) <= len(f.Granted) {
 		devices = slices.Clone(f.Worker.Usable)
@@ -171,7 +173,7 @@ func (f Facts) Includes(device, index int, isExtern bool) bool {
 // file can stand for several MIG instances.
 func (f Facts) positionsFor(devices []int) int {
 	furtherInstances := max(f.Instances-len(f.GPUs.Among(devices).WithMIG()), 0)
-	return f.GPUs.count(devices) + furtherInstances
+	return f.GPUs.Count(devices) + furtherInstances
 }
 
 // byFence gives a task the GPUs that it can use.
@@ -182,12 +184,12 @@ func (f Facts) byFence(task Fence) Task {
 			continue
 		}
 		// A file that the driver does not know is a spare, unless a GPU has failed or gone.
-		if failed := f.GPUs.failed(); len(failed) > 0 {
-			return Task{Subject: Path(device), Err: failed[0].Err}
+		if failed := f.GPUs.Failed(); len(failed) > 0 {
+			return Task{Subject: nvidia.Path(device), Err: failed[0].Err}
 		}
-		oneHasGone := f.GPUs.count(f.Worker.Usable) < len(f.Granted) && len(f.GPUs.WithMIG()) == 0
+		oneHasGone := f.GPUs.Count(f.Worker.Usable) < len(f.Granted) && len(f.GPUs.WithMIG()) == 0
 		if oneHasGone || len(gpus) == 0 {
-			return Task{Subject: Path(device), Err: ErrNoSuchGPU}
+			return Task{Subject: nvidia.Path(device), Err: ErrNoSuchGPU}
 		}
 	}
 	if len(gpus) == 0 {
@@ -198,7 +200,7 @@ func (f Facts) byFence(task Fence) Task {
 
 // byIndex reads Slurm's list as CUDA will on a node without a fence.
 func (f Facts) byIndex(subject string) Choice {
-	var gpus GPUs
+	var gpus nvidia.GPUs
 	for _, index := range slices.Sorted(slices.Values(f.Granted)) {
 		if index >= len(f.GPUs) {
 			return f.refuse(subject, fmt.Errorf("the driver lists only %d GPUs", len(f.GPUs)))
@@ -226,7 +228,7 @@ func (f Facts) refuse(subject string, err error) Choice {
 		if len(task.Usable) == 0 {
 			return Task{Subject: cmp.Or(subject, TheGPUs), Err: err}
 		}
-		return Task{Subject: cmp.Or(subject, Path(task.Usable[0])), Err: err}
+		return Task{Subject: cmp.Or(subject, nvidia.Path(task.Usable[0])), Err: err}
 	})}
 }
 

@@ -12,19 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
 )
-
-// Path returns the file of a device.
-func Path(device int) string { return fmt.Sprintf("/dev/nvidia%d", device) }
-
-// Paths returns the file of each device.
-func Paths(devices []int) (paths []string) {
-	for _, device := range devices {
-		paths = append(paths, Path(device))
-	}
-	return paths
-}
 
 // Files is what there is to probe in /dev.
 type Files struct {
@@ -45,7 +35,7 @@ func ListFiles(root string) (files Files, err error) {
 }
 
 // Paths returns the files in the order of an Answer.
-func (f Files) Paths() []string { return append(Paths(f.Devices), f.Others...) }
+func (f Files) Paths() []string { return append(nvidia.Paths(f.Devices), f.Others...) }
 
 // Answer is what access(2) has said of each file, in one process. That call gives the same
 // EPERM as open(), and does not wake the GPU.
@@ -70,7 +60,7 @@ func (f Files) Read(answer Answer) (fence Fence) {
 		case errors.Is(answer[i], unix.EPERM):
 			fence.Denied = append(fence.Denied, device)
 		default:
-			return Fence{Err: fmt.Errorf("%s: %w", Path(device), answer[i])}
+			return Fence{Err: fmt.Errorf("%s: %w", nvidia.Path(device), answer[i])}
 		}
 	}
 	fence.OtherVendor = slices.Contains(answer[len(f.Devices):], nil)

@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"gpu_cmode/internal/nvidia"
+
 	"github.com/stretchr/testify/assert"
 	"golang.org/x/sys/unix"
 )
@@ -43,10 +45,12 @@ func withKFD(f Fence) Fence {
 }
 
 // listed reads the driver's list: a device's number, with m for MIG; or lost, or hidden.
-func listed(text string) (gpus GPUs) {
+func listed(text string) (gpus nvidia.GPUs) {
 	for i, word := range strings.Fields(text) {
-		gpu := GPU{Index: i, Device: int(word[0] - '0'), MIG: strings.HasSuffix(word, "m"), Hidden: word == "hidden"}
-		if len(word) > 2 {
+		gpu := nvidia.GPU{Index: i, Device: int(word[0] - '0'), MIG: strings.HasSuffix(word, "m")}
+		if word == "hidden" {
+			gpu.Device, gpu.Err = 0, nvidia.ErrFenced
+		} else if len(word) > 2 {
 			gpu.Device, gpu.Err = 0, errors.New(word)
 		}
 		gpus = append(gpus, gpu)

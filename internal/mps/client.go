@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+
+	"gpu_cmode/internal/nvidia"
 )
 
 // Client is what a task needs in its environment.
@@ -19,7 +21,7 @@ type Client struct {
 
 // Client returns the environment of a task that has these of the daemon's GPUs. It has UUIDs
 // only where numbers would name other GPUs, since some programs crash on them.
-func (d Daemon) Client(gpus []GPU) *Client {
+func (d Daemon) Client(gpus []nvidia.GPU) *Client {
 	c := &Client{Pipes: d.TasksPipes()}
 	if len(gpus) != len(d.GPUs) {
 		c.Visible = uuids(gpus)
@@ -34,7 +36,7 @@ func (d Daemon) Client(gpus []GPU) *Client {
 	return c
 }
 
-func uuids(gpus []GPU) string {
+func uuids(gpus []nvidia.GPU) string {
 	var names []string
 	for _, gpu := range gpus {
 		names = append(names, gpu.UUID)

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
 )
 
@@ -21,13 +22,6 @@ const (
 	folderFormat = folderPrefix + "%d.%016x" // the job, and a random number
 )
 
-// GPU is one of a daemon's GPUs.
-type GPU struct {
-	Device int    `json:"device"`
-	Index  int    `json:"index"` // in NVML's order
-	UUID   string `json:"uuid"`
-}
-
 // User is whose daemon it is.
 type User struct {
 	UID    uint32   `json:"uid"`
@@ -37,12 +31,12 @@ type User struct {
 
 // Daemon is root's record of a daemon. Later releases must be able to read it.
 type Daemon struct {
-	Version  int       `json:"version"`
-	Dir      string    `json:"dir"`    // the folder of the step that has this copy of the record
-	Folder   string    `json:"folder"` // root's, with two of the user's in it
-	Inode    [2]uint64 `json:"inode"`  // of Folder, with its device; 0 while Folder is empty
-	GPUs     []GPU     `json:"gpus"`
-	Unfenced bool      `json:"unfenced"`
+	Version  int          `json:"version"`
+	Dir      string       `json:"dir"`    // the folder of the step that has this copy of the record
+	Folder   string       `json:"folder"` // root's, with two of the user's in it
+	Inode    [2]uint64    `json:"inode"`  // of Folder, with its device; 0 while Folder is empty
+	GPUs     []nvidia.GPU `json:"gpus"`
+	Unfenced bool         `json:"unfenced"`
 	User
 	PID int `json:"pid"` // also its session's; 0 until it is about to start
 
@@ -53,7 +47,7 @@ type Daemon struct {
 }
 
 // New describes a daemon that has not started.
-func New(dir string, job uint32, gpus []GPU, unfenced bool) Daemon {
+func New(dir string, job uint32, gpus []nvidia.GPU, unfenced bool) Daemon {
 	// Seeded by the kernel, so nobody can take the name first. crypto/rand would slow every srun's start.
 	folder := fmt.Sprintf(folderFormat, job, rand.Uint64())
 	return Daemon{Version: rundir.Version, Dir: dir, Folder: folder, GPUs: gpus, Unfenced: unfenced}

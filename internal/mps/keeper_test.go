@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
 	"gpu_cmode/internal/timed"
 )
@@ -149,7 +150,7 @@ func TestRecordsInAFolderThatOthersCanWriteStopNothing(t *testing.T) {
 func TestOnlyItsOwnJobAndGPUWaitForADaemonThatIsLeft(t *testing.T) {
 	n := newNode(t)
 	d := n.hold("7.0.a", 0)
-	on := func(device int) []string { return n.LeftOn(func(gpu GPU) bool { return gpu.Device == device }) }
+	on := func(device int) []string { return n.LeftOn(func(gpu nvidia.GPU) bool { return gpu.Device == device }) }
 	assert.Empty(t, append(on(0), n.LeftAfter(7)...))
 	assert.Equal(t, Status{Held: &Held{Daemon: d}}, n.Status(0, time.Minute))
 

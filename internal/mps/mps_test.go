@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"testing"
 
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
 
 	"github.com/stretchr/testify/assert"
@@ -13,9 +14,9 @@ import (
 )
 
 func daemon(dir string, devices ...int) Daemon {
-	var gpus []GPU
+	var gpus []nvidia.GPU
 	for _, device := range devices {
-		gpus = append(gpus, GPU{Device: device, Index: device, UUID: "GPU-" + string(rune('a'+device))})
+		gpus = append(gpus, nvidia.GPU{Device: device, Index: device, UUID: "GPU-" + string(rune('a'+device))})
 	}
 	d := New(dir, 7, gpus, false)
 	d.UID, d.PID = 1004, 4242

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
 	"gpu_cmode/internal/timed"
 )
@@ -18,7 +18,7 @@ import (
 func (k *Keeper) ended() []string { return slices.DeleteFunc(k.Dir.Steps(), k.IsLive) }
 
 // LeftOn returns those of the ended steps that still have a daemon on a GPU that is wanted.
-func (k *Keeper) LeftOn(wanted func(GPU) bool) []string {
+func (k *Keeper) LeftOn(wanted func(nvidia.GPU) bool) []string {
 	return slices.DeleteFunc(k.ended(), func(step string) bool {
 		copies, _ := List(k.Dir.Step(step)) // the epilog reports that
 		return !slices.ContainsFunc(copies, func(d Daemon) bool { return slices.ContainsFunc(d.GPUs, wanted) })
@@ -66,7 +66,7 @@ func (k *Keeper) Release(steps []string) (deaths, failures []error) {
 		}
 		if died {
 			deaths = append(deaths, fmt.Errorf("the MPS daemon of job %d on %s has died, so programs that started since have not used MPS: "+
-				"its logs may say why, and are kept if the job sets %s", d.Job(), strings.Join(fence.Paths(d.Devices()), ", "), LogsVar))
+				"its logs may say why, and are kept if the job sets %s", d.Job(), strings.Join(nvidia.Paths(d.Devices()), ", "), LogsVar))
 		}
 	}
 	return deaths, failures

@@ -1,4 +1,4 @@
-// Package mock is a cmode.Driver for tests: GPUs that keep a mode, and faults on demand.
+// Package mock is a nvidia.Driver for tests: GPUs that keep a mode, and faults on demand.
 package mock
 
 import (
@@ -6,40 +6,40 @@ import (
 	"fmt"
 	"sync"
 
-	"gpu_cmode/cmode"
+	"gpu_cmode/internal/nvidia"
 )
 
 // Driver is a node's GPUs. Set its fields before it is used.
 type Driver struct {
-	GPUs []cmode.GPU // in the order of their indices
+	GPUs []nvidia.GPU // in the order of their indices
 	// Fault, if set, runs before each call, with the method's name and the GPU's device
 	// number (-1 for Count). It may block. An error from it fails the call.
 	Fault func(method string, device int) error
 
 	mu    sync.Mutex
-	modes map[int]cmode.Mode
+	modes map[int]nvidia.Mode
 	calls int
 }
 
 // New returns GPUs in exclusive mode with the given device numbers.
 func New(devices ...int) *Driver {
-	d := &Driver{modes: map[int]cmode.Mode{}}
+	d := &Driver{modes: map[int]nvidia.Mode{}}
 	for _, device := range devices {
-		d.GPUs = append(d.GPUs, cmode.GPU{Device: device, UUID: fmt.Sprintf("GPU-%d", device)})
-		d.modes[device] = cmode.Exclusive
+		d.GPUs = append(d.GPUs, nvidia.GPU{Device: device, UUID: fmt.Sprintf("GPU-%d", device)})
+		d.modes[device] = nvidia.Exclusive
 	}
 	return d
 }
 
 // Peek returns a GPU's mode without a call.
-func (d *Driver) Peek(device int) cmode.Mode {
+func (d *Driver) Peek(device int) nvidia.Mode {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return d.modes[device]
 }
 
 // Poke sets a GPU's mode without a call.
-func (d *Driver) Poke(device int, mode cmode.Mode) {
+func (d *Driver) Poke(device int, mode nvidia.Mode) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.modes[device] = mode
@@ -73,19 +73,21 @@ func (d *Driver) callOn(method, uuid string) (device int, err error) {
 	return 0, errors.New("not found")
 }
 
-// Count implements cmode.Driver.
+// Count implements nvidia.Driver.
 func (d *Driver) Count() (int, error) { return len(d.GPUs), d.call("Count", -1) }
 
-// Describe implements cmode.Driver.
-func (d *Driver) Describe(index int) (cmode.GPU, error) {
+// Describe implements nvidia.Driver.
+func (d *Driver) Describe(index int) (nvidia.GPU, error) {
 	if err := d.call("Describe", d.GPUs[index].Device); err != nil {
-		return cmode.GPU{}, err
+		return nvidia.GPU{}, err
 	}
-	return d.GPUs[index], nil
+	gpu := d.GPUs[index]
+	gpu.Index = index
+	return gpu, nil
 }
 
-// Mode implements cmode.Driver.
-func (d *Driver) Mode(uuid string) (cmode.Mode, error) {
+// Mode implements nvidia.Driver.
+func (d *Driver) Mode(uuid string) (nvidia.Mode, error) {
 	device, err := d.callOn("Mode", uuid)
 	if err != nil {
 		return "", err
@@ -93,8 +95,8 @@ func (d *Driver) Mode(uuid string) (cmode.Mode, error) {
 	return d.Peek(device), nil
 }
 
-// SetMode implements cmode.Driver.
-func (d *Driver) SetMode(uuid string, mode cmode.Mode) error {
+// SetMode implements nvidia.Driver.
+func (d *Driver) SetMode(uuid string, mode nvidia.Mode) error {
 	device, err := d.callOn("SetMode", uuid)
 	if err == nil {
 		d.Poke(device, mode)

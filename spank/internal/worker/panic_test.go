@@ -10,7 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/nvml/mock"
 )
 
@@ -31,7 +32,7 @@ func serveAndPanic(root string) {
 		return nil
 	}
 	words := "step hook=2 job=7 step=0 tasks=1 env=SLURM_CONF=/dev/null env=SLURM_STEP_GPUS=0,1 option=shared"
-	Serve(strings.Fields(words), os.NewFile(3, "hooks"), root, func(cmode.Settings) cmode.Driver { return driver })
+	Serve(strings.Fields(words), os.NewFile(3, "hooks"), root, func(config.Settings) nvidia.Driver { return driver })
 }
 
 func socketPair(t *testing.T) (socket, socket) {

@@ -10,27 +10,27 @@ import (
 	"strings"
 	"syscall"
 
-	"golang.org/x/sys/unix"
+	"gpu_cmode/internal/config"
 
-	"gpu_cmode/cmode"
+	"golang.org/x/sys/unix"
 )
 
 // missedDefault returns the partition's default for a step that has found no note of it.
 // Slurm can skip the prolog of a requeued job.
-func (w worker) missedDefault(channel socket) (cmode.Request, error) {
+func (w worker) missedDefault(channel socket) (config.Request, error) {
 	partition := w.env[partitionVar]
 	hasDefault := func(name string) bool { return w.settings.Partitions[name] != "" }
 	if !slices.ContainsFunc(strings.Split(partition, ","), hasDefault) {
-		return cmode.Request{}, nil
+		return config.Request{}, nil
 	}
 	// Slurm overwrites the variable only in the batch step.
 	if w.step.Name() != "batch" {
 		var err error
 		if partition, err = w.askPartition(channel); err != nil {
-			return cmode.Request{}, fmt.Errorf("the partition's default mode is not set: Slurm skipped the job's prolog, and squeue failed: %w", err)
+			return config.Request{}, fmt.Errorf("the partition's default mode is not set: Slurm skipped the job's prolog, and squeue failed: %w", err)
 		}
 	}
-	return cmode.Request{Mode: w.settings.Partitions[partition], Weak: hasDefault(partition)}, nil
+	return config.Request{Mode: w.settings.Partitions[partition], Weak: hasDefault(partition)}, nil
 }
 
 // askPartition runs the squeue that was installed with slurmstepd, which made the channel.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/slurmconf"
 )
 
@@ -13,7 +14,7 @@ import (
 type plan struct {
 	grant   cmode.Grant
 	hasGPU  bool
-	want    cmode.Request
+	want    config.Request
 	refusal error
 	warning string // for a step that runs without the mode
 }
@@ -52,15 +53,15 @@ func (w worker) completePlan(p plan, h host, channel socket) plan {
 }
 
 // jobWidePlan is the extern step's, which cannot tell a shard from a whole GPU.
-func jobWidePlan(jobs cmode.Grant, noted cmode.Request, noteErr error, slurm slurmconf.Node) plan {
+func jobWidePlan(jobs cmode.Grant, noted config.Request, noteErr error, slurm slurmconf.Node) plan {
 	if noted.Weak && slurm.MayShareGPUs() {
-		noted = cmode.Request{}
+		noted = config.Request{}
 	}
 	return plan{grant: jobs, hasGPU: true, want: noted, refusal: noteErr}
 }
 
 // whyNoList returns a warning if a step may have a GPU, though Slurm does not say which.
-func whyNoList(want cmode.Request, env map[string]string, slurm slurmconf.Node) string {
+func whyNoList(want config.Request, env map[string]string, slurm slurmconf.Node) string {
 	var cause string
 	switch {
 	case want.Mode == "":

@@ -9,25 +9,27 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/slurmconf"
 	"gpu_cmode/nvml/mock"
 )
 
 func TestOnlyTheBatchStepsPartitionIsBelieved(t *testing.T) {
 	const batch, interactive = 0xfffffffb, 0xfffffffa
-	settings, err := cmode.ParseSettings([]string{"partition_default=shared:viz"})
+	settings, err := config.Parse([]string{"partition_default=shared:viz"})
 	require.NoError(t, err)
 	for _, id := range []uint32{batch, interactive, 0} {
 		w := worker{request: request{step: cmode.Step{Job: 7, ID: id}, env: map[string]string{partitionVar: "viz"}}, settings: settings}
 		got, err := w.missedDefault(-1) // with no slurmstepd, there is no squeue to ask
-		assert.Equal(t, id == batch, got == cmode.Request{Mode: cmode.Shared, Weak: true}, id)
+		assert.Equal(t, id == batch, got == config.Request{Mode: nvidia.Shared, Weak: true}, id)
 		assert.Equal(t, id == batch, err == nil, id)
 	}
 }
 
 func TestNodeThatMayShareGPUsHasNoJobWideMode(t *testing.T) {
 	for gres, hasOne := range map[string]bool{"gpu:1": true, "gpu:1,shard:8": false, "gpu:1,mps:100": false} {
-		fromPartition := cmode.Request{Mode: cmode.Shared, Weak: true}
+		fromPartition := config.Request{Mode: nvidia.Shared, Weak: true}
 		plan := jobWidePlan(cmode.Grant{}, fromPartition, nil, slurmconf.Node{Gres: gres, Listed: true})
 		assert.Equal(t, hasOne, plan.want == fromPartition, gres)
 

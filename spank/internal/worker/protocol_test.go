@@ -9,7 +9,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/timed"
 	"gpu_cmode/nvml/mock"
 )
@@ -38,7 +39,7 @@ func TestProtocol2IsUnderstood(t *testing.T) {
 	task, tasksEnd := socketPair(t)
 	worker := timed.Start(func() (any, error) {
 		hooks := os.NewFile(uintptr(channel), "hooks")
-		Serve(strings.Fields("step"+step), hooks, root, func(cmode.Settings) cmode.Driver { return driver })
+		Serve(strings.Fields("step"+step), hooks, root, func(config.Settings) nvidia.Driver { return driver })
 		return nil, hooks.Close()
 	})
 	require.NoError(t, slurmstepd.send(fmt.Sprint("process 0 ", os.Getpid())))

@@ -3,7 +3,7 @@ package worker
 import (
 	"cmp"
 
-	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
 )
 
 const (
@@ -39,9 +39,9 @@ func (r request) asked() string {
 }
 
 // permit returns what text asks for, unless it or plugstack.conf is wrong.
-func (w worker) permit(text string) (cmode.Request, error) {
+func (w worker) permit(text string) (config.Request, error) {
 	if w.badSettings != nil {
-		return cmode.Request{}, w.badSettings
+		return config.Request{}, w.badSettings
 	}
 	return w.settings.Request(text)
 }

@@ -9,7 +9,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
 	"gpu_cmode/nvml/mock"
 )
@@ -29,12 +30,12 @@ func TestExternStepsWorkerEndsAfterItsClaim(t *testing.T) {
 	ended := make(chan struct{})
 	go func() {
 		words := strings.Fields("step hook=2 job=7 step=4294967292 env=SLURM_CONF=/dev/null")
-		Serve(words, os.NewFile(uintptr(channel), "hooks"), root, func(cmode.Settings) cmode.Driver { return driver })
+		Serve(words, os.NewFile(uintptr(channel), "hooks"), root, func(config.Settings) nvidia.Driver { return driver })
 		close(ended)
 	}()
 	select {
 	case <-ended:
-		assert.Equal(t, cmode.Shared, driver.Peek(0), "the claim outlasts the worker")
+		assert.Equal(t, nvidia.Shared, driver.Peek(0), "the claim outlasts the worker")
 	case <-time.After(30 * time.Second):
 		assert.Fail(t, "the worker has stayed")
 	}

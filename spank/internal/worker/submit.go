@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
 )
 
 // checkSubmission judges a request on the submit host.
@@ -31,7 +31,7 @@ func (w worker) checkSubmission(hook *reply) error {
 
 // checkComponent sees that the components of a heterogeneous job agree. They share one
 // environment, and so one request.
-func (w worker) checkComponent(request cmode.Request) error {
+func (w worker) checkComponent(request config.Request) error {
 	switch {
 	case w.earlier == nil:
 	case *w.earlier == "" && w.client == "sbatch": // which has sealed that environment by now

@@ -10,7 +10,9 @@ import (
 	"strconv"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/crash"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/slurmconf"
 	"gpu_cmode/internal/timed"
 )
@@ -19,13 +21,13 @@ import (
 type worker struct {
 	request
 	root        string
-	settings    cmode.Settings
+	settings    config.Settings
 	badSettings error
-	driver      cmode.Driver
+	driver      nvidia.Driver
 }
 
 // Serve answers the hook whose command line is words, on the host under root.
-func Serve(words []string, out io.Writer, root string, driver func(cmode.Settings) cmode.Driver) {
+func Serve(words []string, out io.Writer, root string, driver func(config.Settings) nvidia.Driver) {
 	r, err := parse(words)
 	hook := &reply{out: out, host: r.node}
 	if err != nil {
@@ -35,8 +37,8 @@ func Serve(words []string, out io.Writer, root string, driver func(cmode.Setting
 	w := worker{request: r, root: root}
 	crash.ReportTo(hook.log)
 	defer crash.Guard()
-	w.settings, w.badSettings = cmode.ParseSettings(w.args)
-	w.settings = w.settings.OnNode(w.node, slurmconf.Node{}) // a submit host has no node
+	w.settings, w.badSettings = config.Parse(w.args)
+	w.settings = w.settings.OnNode(w.node) // a submit host has no node
 	w.driver = driver(w.settings)
 
 	switch w.verb {
@@ -65,7 +67,7 @@ func (w worker) openHost(log func(text string)) host {
 	if h.confErr = err; err == nil {
 		h.slurm = conf.Node(w.node)
 	}
-	h.gpus = cmode.NewNode(w.root, w.settings.OnNode(w.node, h.slurm), w.driver, log)
+	h.gpus = cmode.NewNode(w.root, w.settings, h.slurm, w.driver, log)
 	return h
 }
 
@@ -98,7 +100,7 @@ func (w worker) prolog(h host, hook *reply) error {
 	}
 	if w.asked() == "" {
 		if mode, ok := w.settings.Partitions[w.env[partitionVar]]; ok {
-			return h.gpus.NoteRequest(w.step.Job, grant, cmode.Request{Mode: mode, Weak: true})
+			return h.gpus.NoteRequest(w.step.Job, grant, config.Request{Mode: mode, Weak: true})
 		}
 		return nil
 	}

@@ -10,8 +10,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/nvml/mock"
 )
 
@@ -24,9 +25,9 @@ func newRoot(t *testing.T) string {
 	return root
 }
 
-func serve(root string, driver cmode.Driver, words []string) string {
+func serve(root string, driver nvidia.Driver, words []string) string {
 	var out strings.Builder
-	Serve(words, &out, root, func(cmode.Settings) cmode.Driver { return driver })
+	Serve(words, &out, root, func(config.Settings) nvidia.Driver { return driver })
 	return out.String()
 }
 
@@ -74,7 +75,7 @@ func FuzzProtocol(f *testing.F) {
 		for line := range strings.Lines(reply) {
 			require.Less(t, len(line), 1024)
 		}
-		require.Equal(t, cmode.Exclusive, driver.Peek(0), "no step is live")
+		require.Equal(t, nvidia.Exclusive, driver.Peek(0), "no step is live")
 	})
 }
 

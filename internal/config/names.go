@@ -1,4 +1,4 @@
-package cmode
+package config
 
 import (
 	"fmt"
@@ -22,7 +22,7 @@ func (s Settings) UnknownNames(conf *slurmconf.Conf) (warnings []string) {
 		}
 		var quoted []string
 		for _, name := range unknown[:min(len(unknown), maxUnknown)] {
-			quoted = append(quoted, quote(name))
+			quoted = append(quoted, Quote(name))
 		}
 		if len(unknown) > maxUnknown {
 			quoted = append(quoted, fmt.Sprintf("%d more", len(unknown)-maxUnknown))

@@ -1,40 +1,26 @@
-// Package cmode holds the rules of gpu_cmode: the modes, the site's settings, which GPUs
-// are a step's, and the claims that decide each GPU's mode. It calls neither Slurm
-// nor NVML itself.
-package cmode
+package config
 
 import (
 	"fmt"
-	"slices"
 	"strconv"
 	"strings"
+
+	"gpu_cmode/internal/nvidia"
 )
 
-// Mode is a compute mode, by the name that users know it by. Empty means none.
-type Mode string
-
-// The compute modes.
-const (
-	Shared     Mode = "shared"
-	Exclusive  Mode = "exclusive"
-	Prohibited Mode = "prohibited"
-)
-
-var modeNames = []string{string(Shared), string(Exclusive), string(Prohibited)}
+var modeNames = []string{string(nvidia.Shared), string(nvidia.Exclusive), string(nvidia.Prohibited)}
 
 // maxQuoted is the most of anyone's text that a message repeats, in bytes.
 const maxQuoted = 64
 
-func (m Mode) valid() bool { return slices.Contains(modeNames, string(m)) }
-
 // parseMode reads a mode as people type it. An error offers the given choices.
-func parseMode(text string, choices []string) (Mode, error) {
+func parseMode(text string, choices []string) (nvidia.Mode, error) {
 	name := strings.ToLower(text)
 	if name == "exclusive_process" || name == "exclusive-process" {
-		return Exclusive, nil
+		return nvidia.Exclusive, nil
 	}
-	if Mode(name).valid() {
-		return Mode(name), nil
+	if nvidia.Mode(name).Valid() {
+		return nvidia.Mode(name), nil
 	}
 	hint := ""
 	if name == "default" {
@@ -42,11 +28,11 @@ func parseMode(text string, choices []string) (Mode, error) {
 	} else if _, err := strconv.Atoi(name); err == nil {
 		hint = " (tools disagree on what the numbers mean)"
 	}
-	return "", fmt.Errorf("unknown mode %s%s: use %s", quote(text), hint, oneOf(choices))
+	return "", fmt.Errorf("unknown mode %s%s: use %s", Quote(text), hint, oneOf(choices))
 }
 
-// quote makes untrusted text safe for one line of a log.
-func quote(text string) string {
+// Quote makes untrusted text safe for one line of a log.
+func Quote(text string) string {
 	if len(text) > maxQuoted {
 		return strconv.QuoteToASCII(text[:maxQuoted]) + "..."
 	}

@@ -1,13 +1,17 @@
-package cmode
+package config
 
-import "strings"
+import (
+	"strings"
 
-// mpsName is the name of a request, and no Mode: the driver knows no such state.
-const mpsName = "mps"
+	"gpu_cmode/internal/nvidia"
+)
+
+// MPS is the name of a request, and no Mode: the driver knows no such state.
+const MPS = "mps"
 
 // Request is what a step asks for. The zero value asks for nothing.
 type Request struct {
-	Mode Mode
+	Mode nvidia.Mode
 	MPS  bool // an MPS daemon too; Mode is then Exclusive
 	// Weak marks a partition's default. It yields to any other request, and where it
 	// cannot apply it does nothing.
@@ -17,14 +21,14 @@ type Request struct {
 // String returns the name that users know the request by.
 func (r Request) String() string {
 	if r.MPS {
-		return mpsName
+		return MPS
 	}
 	return string(r.Mode)
 }
 
 // Request returns what a user's text asks for, if the site allows it.
 func (s Settings) Request(text string) (Request, error) {
-	request, err := parseRequest(text, s.allowed())
+	request, err := ParseRequest(text, s.allowed())
 	if err != nil {
 		return Request{}, err
 	}
@@ -34,9 +38,10 @@ func (s Settings) Request(text string) (Request, error) {
 	return request, nil
 }
 
-func parseRequest(text string, choices []string) (Request, error) {
-	if strings.ToLower(text) == mpsName {
-		return Request{Mode: Exclusive, MPS: true}, nil
+// ParseRequest is Settings.Request without the site. An error offers the given choices.
+func ParseRequest(text string, choices []string) (Request, error) {
+	if strings.ToLower(text) == MPS {
+		return Request{Mode: nvidia.Exclusive, MPS: true}, nil
 	}
 	mode, err := parseMode(text, choices)
 	return Request{Mode: mode}, err

@@ -1,17 +1,17 @@
-package fence
+package nvidia
 
-import "slices"
+import (
+	"errors"
+	"slices"
+)
 
-// GPU is the driver's answer for one index.
+// GPU is the driver's answer for one index. An MPS daemon's record stores the first three fields.
 type GPU struct {
-	Index  int
-	Device int // the N of /dev/nvidiaN
-	UUID   string
-	MIG    bool
-
-	// With Err, only Index is known. Hidden says that the fence is the cause, and no fault.
-	Err    error
-	Hidden bool
+	Device int    `json:"device"` // the N of /dev/nvidiaN
+	Index  int    `json:"index"`  // in NVML's order
+	UUID   string `json:"uuid"`
+	MIG    bool   `json:"-"`
+	Err    error  `json:"-"` // with it, only Index is known
 }
 
 // GPUs is a list in the driver's order.
@@ -45,14 +45,14 @@ func (l GPUs) Devices() (devices []int) {
 	return devices
 }
 
-// failed returns those that the driver could not even name.
-func (l GPUs) failed() GPUs {
-	return l.where(func(gpu GPU) bool { return gpu.Err != nil && !gpu.Hidden })
+// Failed returns those that the driver could not even name.
+func (l GPUs) Failed() GPUs {
+	return l.where(func(gpu GPU) bool { return gpu.Err != nil && !errors.Is(gpu.Err, ErrFenced) })
 }
 
-// count returns how many of the device files have a GPU behind them, working or lost.
-func (l GPUs) count(devices []int) int {
-	return min(len(l.Among(devices))+len(l.failed()), len(devices))
+// Count returns how many of the device files have a GPU behind them, working or lost.
+func (l GPUs) Count(devices []int) int {
+	return min(len(l.Among(devices))+len(l.Failed()), len(devices))
 }
 
 func (l GPUs) where(wanted func(GPU) bool) (found GPUs) {

@@ -1,4 +1,4 @@
-package cmode
+package config
 
 import (
 	"errors"
@@ -21,7 +21,7 @@ func parseAllowed(value string) (names []string, ok bool) {
 		return nil, true
 	}
 	for name := range strings.SplitSeq(value, ",") {
-		request, err := parseRequest(name, modeNames)
+		request, err := ParseRequest(name, modeNames)
 		if err != nil {
 			return nil, false
 		}
@@ -31,7 +31,7 @@ func parseAllowed(value string) (names []string, ok bool) {
 }
 
 func inUsualOrder(names []string) []string {
-	all := append(slices.Clone(modeNames), mpsName)
+	all := append(slices.Clone(modeNames), MPS)
 	return slices.DeleteFunc(all, func(name string) bool { return !slices.Contains(names, name) })
 }
 
@@ -58,7 +58,7 @@ func (s *Settings) addNodeAllow(value string) error {
 	}
 	for _, name := range names {
 		if other, ok := s.allowOn[name]; ok && !slices.Equal(other, modes) {
-			return fmt.Errorf("%s already has another list: give it one", quote(name))
+			return fmt.Errorf("%s already has another list: give it one", Quote(name))
 		}
 	}
 	for _, name := range names {
@@ -121,7 +121,7 @@ func (s Settings) permits(request Request, text string) error {
 		return nil
 	case slices.Contains(s.allowedAnywhere(), name):
 		return fmt.Errorf("this node does not allow mode %s, which is allowed on %s: run there, or use %s",
-			quote(text), s.whereAllowed(name), oneOf(s.allowed()))
+			Quote(text), s.whereAllowed(name), oneOf(s.allowed()))
 	}
-	return fmt.Errorf("this site does not allow mode %s: use %s", quote(text), oneOf(s.allowed()))
+	return fmt.Errorf("this site does not allow mode %s: use %s", Quote(text), oneOf(s.allowed()))
 }

@@ -1,4 +1,5 @@
-package cmode
+// Package config reads what a site sets in plugstack.conf, and judges a user's request by it.
+package config
 
 import (
 	"cmp"
@@ -10,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/slurmconf"
 )
 
@@ -17,29 +19,28 @@ const maxTimeout = time.Hour
 
 // Settings are the site's arguments in plugstack.conf.
 type Settings struct {
-	Default Mode          // the mode to restore; empty for the one found before the first claim
+	Default nvidia.Mode   // the mode to restore; empty for the one found before the first claim
 	Timeout time.Duration // for one hook's or command's work with the driver
 	Drain   bool          // whether a GPU that cannot be restored drains its node
 
-	Partitions map[string]Mode // each partition's default, if it has one
-	NvidiaPath []string        // folders with NVIDIA's library and programs
+	Partitions map[string]nvidia.Mode // each partition's default, if it has one
+	NvidiaPath []string               // folders with NVIDIA's library and programs
 
 	allow      []string
 	nodeAllows []nodeAllow
-	allowOn    map[string][]string // by node, from nodeAllows
-	nodes      map[string]Mode     // from node_default=
-	named      int                 // how many nodes the arguments have listed
+	allowOn    map[string][]string    // by node, from nodeAllows
+	nodes      map[string]nvidia.Mode // from node_default=
+	named      int                    // how many nodes the arguments have listed
 
-	node  string // the one that OnNode has named
-	slurm slurmconf.Node
+	node string // the one that OnNode has named
 }
 
-// ParseSettings reads plugstack.conf arguments. With an error it still returns the valid
+// Parse reads plugstack.conf arguments. With an error it still returns the valid
 // ones over the defaults: a typo must not keep a running job's GPU from being restored.
-func ParseSettings(args []string) (Settings, error) {
+func Parse(args []string) (Settings, error) {
 	s := Settings{
-		Default: Exclusive, Timeout: 30 * time.Second, allow: modeNames,
-		Partitions: map[string]Mode{}, nodes: map[string]Mode{}, allowOn: map[string][]string{},
+		Default: nvidia.Exclusive, Timeout: 30 * time.Second, allow: modeNames,
+		Partitions: map[string]nvidia.Mode{}, nodes: map[string]nvidia.Mode{}, allowOn: map[string][]string{},
 	}
 	var first error
 	seen := map[string]bool{}
@@ -59,24 +60,24 @@ func ParseSettings(args []string) (Settings, error) {
 			}
 			seen[key] = !slices.Contains([]string{"node_default", "node_allow", "partition_default"}, key)
 			if err != nil {
-				first = cmp.Or(first, fmt.Errorf("plugstack.conf: bad argument %s: %w", quote(arg), err))
+				first = cmp.Or(first, fmt.Errorf("plugstack.conf: bad argument %s: %w", Quote(arg), err))
 			}
 		}
 	}
 	return s, first
 }
 
-// OnNode returns the settings that hold on one node, of which Slurm says what is given.
-func (s Settings) OnNode(name string, slurm slurmconf.Node) Settings {
+// OnNode returns the settings that hold on one node.
+func (s Settings) OnNode(name string) Settings {
 	if mode, ok := s.nodes[name]; ok {
 		s.Default = mode
 	}
-	s.node, s.slurm = name, slurm
+	s.node = name
 	if s.KeptOut() {
 		s.Default = ""
 	}
 	s.Partitions = maps.Clone(s.Partitions)
-	maps.DeleteFunc(s.Partitions, func(_ string, mode Mode) bool { return !slices.Contains(s.allowed(), string(mode)) })
+	maps.DeleteFunc(s.Partitions, func(_ string, mode nvidia.Mode) bool { return !slices.Contains(s.allowed(), string(mode)) })
 	return s
 }
 
@@ -102,7 +103,7 @@ func (s *Settings) set(key, value string) error {
 	return errors.New("use default=, allow=, timeout=, drain=, node_default=, node_allow=, partition_default= or nvidia_path=, without spaces")
 }
 
-func parseDefault(text string) (mode Mode, ok bool) {
+func parseDefault(text string) (mode nvidia.Mode, ok bool) {
 	mode, err := parseMode(text, modeNames)
 	return mode, err == nil || strings.EqualFold(text, "previous")
 }
@@ -146,7 +147,7 @@ func (s *Settings) expand(list string, usage error) ([]string, error) {
 
 func (s *Settings) addPartitionDefault(value string) error {
 	text, list, _ := strings.Cut(value, ":")
-	request, err := parseRequest(text, modeNames)
+	request, err := ParseRequest(text, modeNames)
 	names := strings.Split(list, ",")
 	switch {
 	case err != nil || !areNames(names):
@@ -166,10 +167,10 @@ func areNames(names []string) bool {
 	})
 }
 
-func assign(modes map[string]Mode, names []string, mode Mode) error {
+func assign(modes map[string]nvidia.Mode, names []string, mode nvidia.Mode) error {
 	for _, name := range names {
 		if other, ok := modes[name]; ok && other != mode {
-			return fmt.Errorf("%s already has another default: give it one", quote(name))
+			return fmt.Errorf("%s already has another default: give it one", Quote(name))
 		}
 	}
 	for _, name := range names {

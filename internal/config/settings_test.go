@@ -1,4 +1,4 @@
-package cmode_test
+package config_test
 
 import (
 	"os"
@@ -9,21 +9,22 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/slurmconf"
 )
 
-var allModes = []cmode.Mode{cmode.Shared, cmode.Exclusive, cmode.Prohibited}
+var allModes = []nvidia.Mode{nvidia.Shared, nvidia.Exclusive, nvidia.Prohibited}
 
-func parse(t *testing.T, args string) cmode.Settings {
-	settings, err := cmode.ParseSettings(strings.Split(args, " "))
+func parse(t *testing.T, args string) config.Settings {
+	settings, err := config.Parse(strings.Split(args, " "))
 	require.NoError(t, err, args)
 	return settings
 }
 
 func TestValuesAreReadInAnyLetterCase(t *testing.T) {
-	for text, want := range map[string]cmode.Mode{
-		"shared": cmode.Shared, "Exclusive": cmode.Exclusive, "EXCLUSIVE_PROCESS": cmode.Exclusive, "proHIBited": cmode.Prohibited,
+	for text, want := range map[string]nvidia.Mode{
+		"shared": nvidia.Shared, "Exclusive": nvidia.Exclusive, "EXCLUSIVE_PROCESS": nvidia.Exclusive, "proHIBited": nvidia.Prohibited,
 	} {
 		request, err := parse(t, "").Request(text)
 		require.NoError(t, err)
@@ -44,16 +45,16 @@ func TestRefusalOffersOnlyWhatTheSiteAllows(t *testing.T) {
 
 func TestArgumentsMeanWhatTheySeemTo(t *testing.T) {
 	type values struct {
-		mode    cmode.Mode
+		mode    nvidia.Mode
 		timeout time.Duration
 		drain   bool
 	}
 	for args, want := range map[string]values{
-		"":                                      {cmode.Exclusive, 30 * time.Second, false},
-		"Default=SHARED timeout=5 drain=true\r": {cmode.Shared, 5 * time.Second, true},
+		"":                                      {nvidia.Exclusive, 30 * time.Second, false},
+		"Default=SHARED timeout=5 drain=true\r": {nvidia.Shared, 5 * time.Second, true},
 		"default=previous timeout=45s drain=No": {"", 45 * time.Second, false},
-		"TIMEOUT=2M drain=1 \r":                 {cmode.Exclusive, 2 * time.Minute, true},
-		"timeout=1.5":                           {cmode.Exclusive, 1500 * time.Millisecond, false},
+		"TIMEOUT=2M drain=1 \r":                 {nvidia.Exclusive, 2 * time.Minute, true},
+		"timeout=1.5":                           {nvidia.Exclusive, 1500 * time.Millisecond, false},
 	} {
 		s := parse(t, args)
 		assert.Equal(t, want, values{s.Default, s.Timeout, s.Drain}, args)
@@ -89,23 +90,23 @@ func TestBadArgumentIsNamedWithWhatWouldWork(t *testing.T) {
 		"nvidia_path=/a::/b":              "give full paths",
 		"drain=maybe":                     "use drain=yes or drain=no",
 	} {
-		_, err := cmode.ParseSettings([]string{arg})
+		_, err := config.Parse([]string{arg})
 		assert.ErrorContains(t, err, `bad argument "`+arg+`"`)
 		assert.ErrorContains(t, err, cure)
 	}
-	_, err := cmode.ParseSettings([]string{"drain=no", "Drain=yes"})
+	_, err := config.Parse([]string{"drain=no", "Drain=yes"})
 	assert.ErrorContains(t, err, "given twice")
 }
 
 func TestDefaultsKeepTheLetterCaseOfNames(t *testing.T) {
 	s := parse(t, "Node_Default=Shared:n[1,7-9],Gpu01 node_default=previous:n2 default=prohibited node_default=shared:n1 "+
 		"partition_default=SHARED:Viz,a partition_default=exclusive:viz NVIDIA_PATH=/opt/NV:/b\r")
-	for node, want := range map[string]cmode.Mode{
-		"n1": cmode.Shared, "n8": cmode.Shared, "Gpu01": cmode.Shared, "n2": "", "gpu01": cmode.Prohibited, "n01": cmode.Prohibited,
+	for node, want := range map[string]nvidia.Mode{
+		"n1": nvidia.Shared, "n8": nvidia.Shared, "Gpu01": nvidia.Shared, "n2": "", "gpu01": nvidia.Prohibited, "n01": nvidia.Prohibited,
 	} {
-		assert.Equal(t, want, s.OnNode(node, slurmconf.Node{}).Default, node)
+		assert.Equal(t, want, s.OnNode(node).Default, node)
 	}
-	assert.Equal(t, map[string]cmode.Mode{"Viz": cmode.Shared, "a": cmode.Shared, "viz": cmode.Exclusive}, s.Partitions)
+	assert.Equal(t, map[string]nvidia.Mode{"Viz": nvidia.Shared, "a": nvidia.Shared, "viz": nvidia.Exclusive}, s.Partitions)
 	assert.Equal(t, []string{"/opt/NV", "/b"}, s.NvidiaPath)
 }
 
@@ -117,7 +118,7 @@ func TestArgumentsThatContradictEachOtherAreAnError(t *testing.T) {
 		"node_allow=shared:n[1-3] node_allow=mps:n3":                      `"n3" already has another list`,
 		"partition_default=prohibited:a allow=shared":                     "allow= does not list prohibited",
 	} {
-		_, err := cmode.ParseSettings(strings.Fields(args))
+		_, err := config.Parse(strings.Fields(args))
 		assert.ErrorContains(t, err, cause)
 	}
 }
@@ -127,7 +128,7 @@ func TestMPSIsARequestForExclusiveThatTheSiteMustAllow(t *testing.T) {
 	assert.EqualError(t, err, `this site does not allow mode "mps": use shared, exclusive or prohibited`)
 	request, err := parse(t, "allow=shared,MPS").Request("Mps")
 	require.NoError(t, err)
-	assert.Equal(t, cmode.Request{Mode: cmode.Exclusive, MPS: true}, request)
+	assert.Equal(t, config.Request{Mode: nvidia.Exclusive, MPS: true}, request)
 	_, err = parse(t, "allow=shared,mps").Request("exclusive")
 	assert.ErrorContains(t, err, "use shared or mps")
 }
@@ -145,7 +146,7 @@ func TestNodeAllowGivesItsNodesTheirOwnList(t *testing.T) {
 		{except, "n2", "shared", `this node does not allow mode "shared", which is allowed on all nodes but n1,n2: run there, or use no mode`},
 		{"allow=none", "", "shared", `this site does not allow mode "shared": use no mode`},
 	} {
-		if _, err := parse(t, c.args).OnNode(c.node, slurmconf.Node{}).Request(c.request); c.refusal == "" {
+		if _, err := parse(t, c.args).OnNode(c.node).Request(c.request); c.refusal == "" {
 			assert.NoError(t, err, c)
 		} else {
 			assert.EqualError(t, err, c.refusal)
@@ -155,13 +156,13 @@ func TestNodeAllowGivesItsNodesTheirOwnList(t *testing.T) {
 
 func TestNodeHasNoDefaultThatItDoesNotAllow(t *testing.T) {
 	s := parse(t, "partition_default=shared:viz allow=none node_allow=shared:n1 node_allow=mps:n2 node_default=prohibited:n3")
-	on := func(node string) []cmode.Mode {
-		there := s.OnNode(node, slurmconf.Node{})
-		return []cmode.Mode{there.Default, there.Partitions["viz"]}
+	on := func(node string) []nvidia.Mode {
+		there := s.OnNode(node)
+		return []nvidia.Mode{there.Default, there.Partitions["viz"]}
 	}
-	assert.Equal(t, []cmode.Mode{"", ""}, on("n3"))
-	assert.Equal(t, []cmode.Mode{cmode.Exclusive, ""}, on("n2"))
-	assert.Equal(t, []cmode.Mode{cmode.Exclusive, cmode.Shared}, on("n1"))
+	assert.Equal(t, []nvidia.Mode{"", ""}, on("n3"))
+	assert.Equal(t, []nvidia.Mode{nvidia.Exclusive, ""}, on("n2"))
+	assert.Equal(t, []nvidia.Mode{nvidia.Exclusive, nvidia.Shared}, on("n1"))
 }
 
 func TestNameThatSlurmDoesNotHaveGetsAWarning(t *testing.T) {
@@ -179,9 +180,9 @@ func TestNameThatSlurmDoesNotHaveGetsAWarning(t *testing.T) {
 }
 
 func TestTypoKeepsTheOtherArguments(t *testing.T) {
-	settings, err := cmode.ParseSettings([]string{"timeout=soon", "default=shared"})
+	settings, err := config.Parse([]string{"timeout=soon", "default=shared"})
 	require.Error(t, err)
-	assert.Equal(t, cmode.Shared, settings.Default)
+	assert.Equal(t, nvidia.Shared, settings.Default)
 	assert.Equal(t, 30*time.Second, settings.Timeout)
 }
 
@@ -209,7 +210,7 @@ func FuzzArguments(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, args string) {
-		settings, err := cmode.ParseSettings(strings.Split(args, " "))
+		settings, err := config.Parse(strings.Split(args, " "))
 		if err != nil {
 			requireShortPlainLine(t, err)
 		}

@@ -1,0 +1,45 @@
+// Package nvidia has the words that all other packages share: a GPU, its compute mode, and the driver.
+package nvidia
+
+import (
+	"errors"
+	"fmt"
+)
+
+// Mode is a compute mode, by the name that users know it by. Empty means none.
+type Mode string
+
+// The compute modes.
+const (
+	Shared     Mode = "shared"
+	Exclusive  Mode = "exclusive"
+	Prohibited Mode = "prohibited"
+)
+
+// Valid reports whether it is one of the three.
+func (m Mode) Valid() bool { return m == Shared || m == Exclusive || m == Prohibited }
+
+// Driver is what the rules need of NVML. It starts at its first call, which may take
+// seconds, and any call may never return. It must be safe for concurrent use.
+type Driver interface {
+	// Count returns how many indices there are. Fenced GPUs may or may not be among them.
+	Count() (int, error)
+	// Describe returns the GPU at an index, or ErrFenced.
+	Describe(index int) (GPU, error)
+	Mode(uuid string) (Mode, error)
+	SetMode(uuid string, mode Mode) error
+}
+
+// ErrFenced is a Driver's answer for a GPU that the caller's cgroup may not use.
+var ErrFenced = errors.New("the GPU is fenced off from this process")
+
+// Path returns the file of a device.
+func Path(device int) string { return fmt.Sprintf("/dev/nvidia%d", device) }
+
+// Paths returns the file of each device.
+func Paths(devices []int) (paths []string) {
+	for _, device := range devices {
+		paths = append(paths, Path(device))
+	}
+	return paths
+}
