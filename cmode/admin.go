@@ -26,14 +26,8 @@ type Status struct {
 	Expected nvidia.Mode // empty if any mode is right
 	Holders  []Holder
 	// Fault is one for which the GPU's next job would be refused, or would fail.
-	Fault  error
-	Daemon *mps.Daemon // the one that serves it, if any
-	// DaemonDied says that Daemon has died under the steps that hold it.
-	DaemonDied bool
-	// DaemonSilent says that it runs, but does not answer.
-	DaemonSilent bool
-	// Warning is about MPS daemons that keep failing to start on it.
-	Warning string
+	Fault error
+	MPS   mps.Status
 }
 
 // Holder is a live claim.
@@ -59,7 +53,7 @@ func (n *Node) Status() ([]Status, error) {
 
 // status meets what a launch would: the GPU's lock, its record, the driver and its daemons.
 func (n *Node) status(card nvidia.GPU) Status {
-	unlock, err := n.lockGPU(card.Device, rundir.LockIfUsed)
+	unlock, err := n.records.lock(card.Device, rundir.LockIfUsed)
 	if err != nil {
 		return Status{Fault: err}
 	}
@@ -70,21 +64,18 @@ func (n *Node) status(card nvidia.GPU) Status {
 	unlock()
 
 	// It waits only briefly: a user can stop a daemon, and must not make the node look hung.
-	daemon := n.daemons.Status(card.Device, min(n.limits.full.work/2, 3*time.Second))
-	if daemon.Held != nil {
-		s.Daemon, s.DaemonDied, s.DaemonSilent = &daemon.Daemon, daemon.Died, daemon.Silent
-	}
-	s.Fault, s.Warning = cmp.Or(err, s.Fault, daemon.Err), daemon.Warning
+	s.MPS = n.daemons.Status(card.Device, min(n.limits.full.work/2, 3*time.Second))
+	s.Fault = cmp.Or(err, s.Fault, s.MPS.Err)
 	return s
 }
 
 // recordedStatus returns what the files say of a GPU.
 func (n *Node) recordedStatus(card nvidia.GPU) (s Status) {
-	r, err := n.load(card.Device)
+	r, err := n.records.load(card.Device)
 	if err != nil {
 		return Status{Fault: err}
 	}
-	live, _ := n.split(r)
+	live, _ := n.steps.split(r)
 	void := r == nil
 	if !void {
 		void, s.Fault = r.isVoid(card, live)
@@ -112,7 +103,7 @@ func (n *Node) Reset() ([]Status, error) {
 		return nil, err
 	}
 	defer n.sweep()
-	failures := n.daemons.Mend(n.endedSteps())
+	failures := n.daemons.Mend(n.steps.ended())
 	gpus, err := n.eachGPU(func(card nvidia.GPU) Status { return Status{Fault: n.reset(card)} })
 	return gpus, cmp.Or(err, errors.Join(failures...))
 }
@@ -121,7 +112,7 @@ func (n *Node) Reset() ([]Status, error) {
 func (n *Node) eachGPU(work func(nvidia.GPU) Status) ([]Status, error) {
 	ctx, stop := n.limits.full.start()
 	defer stop()
-	gpus, err := n.list(ctx)
+	gpus, err := n.cards.list(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -146,7 +137,7 @@ func (n *Node) eachGPU(work func(nvidia.GPU) Status) ([]Status, error) {
 		}
 		s.GPU, s.Path = card, nvidia.Path(card.Device)
 		if err := cmp.Or(late, s.Fault); err != nil {
-			s.Fault = fmt.Errorf("%s: %w", s.Path, n.blame(s.Path, err))
+			s.Fault = fmt.Errorf("%s: %w", s.Path, n.records.blame(s.Path, err))
 		}
 		all = append(all, s)
 	}
@@ -156,11 +147,11 @@ func (n *Node) eachGPU(work func(nvidia.GPU) Status) ([]Status, error) {
 
 // recordsWithoutGPU returns a fault for each record that no epilog can clear away.
 func (n *Node) recordsWithoutGPU(gpus nvidia.GPUs) (faults []Status) {
-	devices, _ := n.recorded()
+	devices, _ := n.records.devices()
 	for _, device := range devices {
 		if _, found := gpus.Find(device); !found {
 			faults = append(faults, Status{GPU: nvidia.GPU{Device: -1}, Fault: fmt.Errorf("%s has a record, but %w: repair the GPU or, if it is gone for good, remove %s",
-				nvidia.Path(device), fence.ErrNoSuchGPU, n.recordPath(device))})
+				nvidia.Path(device), fence.ErrNoSuchGPU, n.records.path(device))})
 		}
 	}
 	return faults

@@ -1,7 +1,6 @@
 package cmode
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 
@@ -14,13 +13,6 @@ type gpuState struct {
 	daemon *mps.Held // of the claim's job, if one has this GPU
 }
 
-var (
-	errOverlap = errors.New("the tasks' sets of GPUs overlap but differ, and a GPU can have only one daemon: " +
-		"bind the tasks to the same GPUs, or to separate ones")
-	errServed = errors.New("the job's MPS daemon serves it: ask for mps; " +
-		"to compare modes in one job, give sbatch none, and give one to each srun in turn")
-)
-
 // admit is the rule behind promise 2. It judges a claim on all of a task's GPUs together, and with
 // an error returns the position of the GPU that it is about. With overlaps, other tasks of the
 // step have some of those GPUs, but not the same set.
@@ -29,11 +21,12 @@ var (
 func admit(ours claim, gpus []gpuState, overlaps bool) (gpu int, err error) {
 	oneServesAll := gpus[0].daemon != nil && !slices.ContainsFunc(gpus, func(s gpuState) bool { return s.daemon != gpus[0].daemon })
 	if ours.MPS && overlaps && !oneServesAll {
-		return 0, errOverlap
+		return 0, mps.ErrOverlap
 	}
 	for i, gpu := range gpus {
-		if gpu.daemon != nil {
-			if err := ours.conflictWithDaemon(*gpu.daemon, oneServesAll); err != nil {
+		// A weak claim and the job-wide mode promise no task a mode, so no daemon is in their way.
+		if gpu.daemon != nil && !ours.Weak && ours.ID != externStep {
+			if err := gpu.daemon.Refusal(ours.MPS, oneServesAll); err != nil {
 				return i, err
 			}
 		}
@@ -44,29 +37,6 @@ func admit(ours claim, gpus []gpuState, overlaps bool) (gpu int, err error) {
 		}
 	}
 	return 0, nil
-}
-
-// conflictWithDaemon returns why c cannot have a GPU of a daemon, or nil. A daemon that has died is not
-// replaced while any step holds it, since its server may still be at work for that step.
-func (c claim) conflictWithDaemon(daemon mps.Held, servesAll bool) error {
-	const died = "the job's MPS daemon has died, and is not restarted under running tasks: "
-	switch {
-	case c.Weak, c.ID == externStep:
-		return nil // such a claim promises no task a mode
-	case daemon.Died && daemon.BySteps && daemon.ByScript && c.MPS:
-		return errors.New(died + "wait until the job's other steps have ended, and then ask for shared")
-	case daemon.Died && daemon.BySteps:
-		return errors.New(died + "wait until the job's other steps have ended")
-	case daemon.Died && c.MPS:
-		return errors.New(died + "ask for shared, or submit the job again")
-	case daemon.Died:
-		return nil
-	case !servesAll:
-		return mps.ErrPartly
-	case !c.MPS:
-		return errServed
-	}
-	return nil
 }
 
 // conflict returns why c cannot stand beside a live claim on the same GPU, or nil.

@@ -1,7 +1,6 @@
 package cmode
 
 import (
-	"cmp"
 	"fmt"
 	"testing"
 
@@ -94,39 +93,11 @@ func TestWhoMayClaim(t *testing.T) {
 
 func TestTasksWhoseGPUsOverlapCanJoinADaemonButNotStartOne(t *testing.T) {
 	_, err := admit(asks(1, 0, "mps"), []gpuState{{}}, true)
-	assert.Equal(t, errOverlap, err)
+	assert.Equal(t, mps.ErrOverlap, err)
 	_, err = admit(asks(1, 0, "mps"), []gpuState{{daemon: &mps.Held{ByScript: true}}}, true)
 	assert.NoError(t, err)
 	_, err = admit(asks(1, 0, "shared"), []gpuState{{}}, true)
 	assert.NoError(t, err)
-}
-
-func TestTaskWithoutARequestGetsADaemonOrAWarning(t *testing.T) {
-	daemon := func(devices ...int) *mps.Held {
-		var gpus []nvidia.GPU
-		for _, device := range devices {
-			gpus = append(gpus, nvidia.GPU{Device: device, Index: device})
-		}
-		return &mps.Held{Daemon: mps.New("", 7, gpus, false)}
-	}
-	first, second, both, dead := daemon(0), daemon(1), daemon(0, 1), daemon(0, 1)
-	first.Named, dead.Died = true, true
-	for name, c := range map[string]struct {
-		daemons                   mps.Holds
-		usable                    []int
-		inherited, pipes, warning string
-	}{
-		"one has all":           {mps.Holds{both}, []int{0, 1}, "", both.Pipes(), "^$"},
-		"the second is its own": {mps.Holds{first, second}, []int{1}, "", second.Pipes(), "^$"},
-		"none is on its GPU":    {mps.Holds{first}, []int{1}, "", "", "^$"},
-		"each has some":         {mps.Holds{first, second}, []int{0, 1}, "", "", "--gres=gpu:1"},
-		"it has inherited one":  {mps.Holds{second, first}, []int{0, 1}, "/dev/shm/gpu_cmode.7", "/dev/shm/gpu_cmode.7", "^$"},
-		"it has died":           {mps.Holds{dead}, []int{0}, "", "", "has died"},
-	} {
-		client, warning := pickDaemon(c.daemons, c.usable, c.usable, c.inherited)
-		assert.Equal(t, c.pipes, cmp.Or(client, &mps.Client{}).Pipes, name)
-		assert.Regexp(t, c.warning, warning, name)
-	}
 }
 
 func TestMarkOfASharedGPUCountsWhereTheNodeMayHaveThatKind(t *testing.T) {

@@ -1,12 +1,9 @@
 package cmode
 
 import (
-	"errors"
 	"fmt"
 	"slices"
-	"time"
 
-	"gpu_cmode/internal/crash"
 	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/nvidia"
 )
@@ -35,16 +32,13 @@ func label(gpu nvidia.GPU) string {
 
 // dropIfVoid is isVoid for a caller that has the GPU's lock, and that replaces a void record.
 func (n *Node) dropIfVoid(r *record, card nvidia.GPU) (bool, error) {
-	live, _ := n.split(r)
+	live, _ := n.steps.split(r)
 	void, err := r.isVoid(card, live)
 	if void {
 		n.log(fmt.Sprintf("%s: dropping the record of %s, since the driver now has %s there", nvidia.Path(card.Device), r.UUID, label(card)))
 	}
 	return void, err
 }
-
-// guessPatience is how long one GPU may take to wake, before we look among the others.
-const guessPatience = 4 * time.Second
 
 // likelyIndex guesses, without the driver, a GPU's index in a process that has this fence.
 func likelyIndex(own fence.Fence, device int, r *record) int {
@@ -55,54 +49,9 @@ func likelyIndex(own fence.Fence, device int, r *record) int {
 }
 
 func (n *Node) guessIndex(device int, r *record) int {
-	if index, seen := n.indices.Load(device); seen {
+	if index, seen := n.cards.indices.Load(device); seen {
 		return index.(int)
 	}
 	files, _ := fence.ListFiles(n.root) // without them, the guess is 0
 	return max(likelyIndex(n.ownFence(files), device, r), 0)
-}
-
-// cardAt returns the card that the driver has at a device. The driver goes by index, and wakes
-// each GPU that it is asked about. So we ask about the others only if the guess is wrong or
-// slow, and wait for none of them once the card is found.
-func (n *Node) cardAt(device, guess int) (nvidia.GPU, error) {
-	count, err := n.driver.Count()
-	if err != nil {
-		return nvidia.GPU{}, err
-	}
-	type answer struct {
-		card nvidia.GPU
-		err  error
-	}
-	answers, asked := make(chan answer, count), map[int]bool{}
-	ask := func(index int) {
-		if index < count && !asked[index] {
-			asked[index] = true
-			crash.Go(func() {
-				card, err := n.describe(index)
-				answers <- answer{card, err}
-			})
-		}
-	}
-	ask(min(guess, max(count-1, 0)))
-
-	err = fence.ErrNoSuchGPU
-	patience := time.After(guessPatience)
-	for heard := 0; heard < count; {
-		select {
-		case a := <-answers:
-			heard++
-			if a.err == nil && a.card.Device == device {
-				return a.card, nil
-			}
-			if a.err != nil && !errors.Is(a.err, nvidia.ErrFenced) {
-				err = a.err
-			}
-		case <-patience:
-		}
-		for index := range count {
-			ask(index)
-		}
-	}
-	return nvidia.GPU{}, err
 }

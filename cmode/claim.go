@@ -29,7 +29,7 @@ func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn 
 	records, gpus := make([]*record, len(devices)), make([]gpuState, len(devices))
 	for i, device := range devices {
 		workingOn(nvidia.Path(device))
-		unlock, err := n.lockGPU(device, rundir.Lock)
+		unlock, err := n.records.lock(device, rundir.Lock)
 		if err != nil {
 			return "", err
 		}
@@ -38,7 +38,7 @@ func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn 
 		if records[i], err = n.loadOrBegin(gpu, req.unfenced); err != nil {
 			return "", err
 		}
-		gpus[i].live, _ = n.split(records[i])
+		gpus[i].live, _ = n.steps.split(records[i])
 		gpus[i].daemon = daemons.On(device)
 	}
 	if i, err := admit(ours, gpus, g.overlaps); err != nil {
@@ -72,7 +72,7 @@ func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn 
 
 // loadOrBegin returns a locked GPU's record, or a new one if it has none that is about this card.
 func (n *Node) loadOrBegin(gpu nvidia.GPU, unfenced bool) (*record, error) {
-	r, err := n.load(gpu.Device)
+	r, err := n.records.load(gpu.Device)
 	if err != nil {
 		return nil, err
 	}

@@ -241,18 +241,18 @@ func TestStepThatDiesDuringAChangeIsNotForgotten(t *testing.T) {
 func TestJobWideModeComesFromThePrologsNote(t *testing.T) {
 	h := newHost(t, "", 0, 1)
 	job := h.begin(1, cmode.ExternStep)
-	_, request, err := h.node().Noted(job.Step)
+	_, request, err := h.node().Notes.For(job.Step)
 	require.NoError(t, err)
 	assert.Zero(t, request)
 
-	require.NoError(t, h.node().NoteRequest(1, job.grant("1"), config.Request{Mode: nvidia.Shared}))
-	grant, request, err := h.node().Noted(job.Step)
+	require.NoError(t, h.node().Notes.Write(1, job.grant("1"), config.Request{Mode: nvidia.Shared}))
+	grant, request, err := h.node().Notes.For(job.Step)
 	require.NoError(t, err)
 	require.NoError(t, job.launch(h.node(1), grant, request)[0].Err)
 	assert.Equal(t, "ES", h.modes())
 
 	require.NoError(t, os.WriteFile(h.path("job1"), []byte(`{"version":1,"mode":"odd"}`), 0o600))
-	_, _, err = h.node().Noted(job.Step)
+	_, _, err = h.node().Notes.For(job.Step)
 	assert.ErrorContains(t, err, "job1: it is damaged")
 	job.end()
 	h.epilog(1)

@@ -2,8 +2,6 @@ package cmode
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"slices"
 
 	"gpu_cmode/internal/fence"
@@ -17,12 +15,10 @@ import (
 // findDaemons clears a group's GPUs of what ended steps have left, and returns the job's daemons.
 func (n *Node) findDaemons(req stepRequest, g group) (mps.Holds, error) {
 	devices := g.gpus.Devices()
-	switch {
-	case req.request.MPS && len(g.gpus.WithMIG()) > 0:
-		return nil, errors.New("MIG is on, and the daemon is for whole GPUs: use a GPU without MIG, or ask for no mode")
-	case req.request.MPS && req.sharedBy != "":
-		return nil, fmt.Errorf("other jobs may share it (%s is set), and the daemon is for whole GPUs: "+
-			"ask for those, and do not export that variable", req.sharedBy)
+	if req.request.MPS {
+		if err := mps.CheckGPUs(g.gpus, req.sharedBy); err != nil {
+			return nil, err
+		}
 	}
 	if failures := n.daemons.Mend(n.daemons.LeftOn(func(gpu nvidia.GPU) bool { return slices.Contains(devices, gpu.Device) })); failures != nil {
 		return nil, failures[0]
@@ -65,30 +61,7 @@ func (n *Node) withJobsDaemon(results []Result, step Step, grant Grant, facts fe
 	}
 	daemons, _ := n.daemons.Of(step.Job, fence.Union(facts.Tasks).Usable) // the end of the step that holds it reports that
 	for i, task := range facts.Tasks {
-		results[i].Client, results[i].Notice = pickDaemon(daemons, task.Usable, facts.Granted, grant.pipes)
+		results[i].Client, results[i].Notice = daemons.Pick(task.Usable, facts.Granted, grant.pipes)
 	}
 	return results
-}
-
-// pickDaemon returns the daemon for a task that can use these devices. If its GPUs have daemons
-// but none can serve it, it returns a warning.
-func pickDaemon(daemons mps.Holds, usable, granted []int, inherited string) (client *mps.Client, warning string) {
-	for _, daemon := range daemons {
-		gpus := slices.DeleteFunc(slices.Clone(daemon.GPUs), func(gpu nvidia.GPU) bool {
-			return !slices.Contains(usable, gpu.Device) || (daemon.Unfenced && !slices.Contains(granted, gpu.Index))
-		})
-		// A client sees no GPU beyond its daemon's, so the task would lose the others.
-		servesAll := len(gpus) >= min(len(usable), len(granted))
-		switch {
-		case len(gpus) == 0:
-		case daemon.Died:
-			warning = "the job's MPS daemon has died, and CUDA may find its GPUs busy: wait until the job's other steps have ended, and then ask for shared"
-		case servesAll || daemon.TasksPipes() == inherited || daemon.Pipes() == inherited:
-			return daemon.Client(gpus), ""
-		default:
-			warning = "no MPS daemon of the job has all of this step's GPUs, so CUDA will find some busy: " +
-				"take the GPUs of one daemon, as with --gres=gpu:1, or give --gpu_cmode=mps to sbatch"
-		}
-	}
-	return nil, warning
 }

@@ -36,7 +36,7 @@ func TestDeathOfADaemonIsTheUsersNewsAndNoFaultOfTheNode(t *testing.T) {
 	s := h.begin(1, 0)
 	worker, err := s.startMPS()
 	require.NoError(t, err)
-	assert.True(t, h.status().DaemonDied)
+	assert.True(t, h.status().MPS.Died)
 	assert.ErrorContains(t, errors.Join(worker.Release(s.Step)...), "the MPS daemon of job 1 on /dev/nvidia0 has died")
 	s.die()
 
@@ -58,7 +58,7 @@ func TestOnlyAnEndedStepLosesItsHoldOnADaemon(t *testing.T) {
 	require.NoError(t, inner.claim(nvidia.Shared, 0))
 	inner.die()
 	h.epilog(7)
-	assert.NotNil(t, h.status().Daemon)
+	assert.NotNil(t, h.status().MPS.Held)
 
 	script.die()
 	next := h.begin(2, 0)

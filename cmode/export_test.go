@@ -21,13 +21,13 @@ func (n *Node) Probe(paths []string) []error { return n.probe(paths) }
 
 // BeforeWrite has guard run before each change of a file. An error from it prevents the change.
 func (n *Node) BeforeWrite(guard func(path string) error) {
-	n.write = func(path string, content rundir.Content) error {
+	n.records.write = func(path string, content rundir.Content) error {
 		if err := guard(path); err != nil {
 			return err
 		}
 		return rundir.Write(path, content)
 	}
-	n.remove = func(path string) error {
+	n.records.remove = func(path string) error {
 		if err := guard(path); err != nil {
 			return err
 		}

@@ -73,7 +73,7 @@ func (n *Node) StartTasks(step Step, grant Grant, request config.Request, tasks 
 	}
 
 	if len(fence.Union(facts.Tasks).Usable) > 0 {
-		facts.GPUs, facts.DriverErr = n.list(ctx)
+		facts.GPUs, facts.DriverErr = n.cards.list(ctx)
 	}
 	choice := fence.Choose(facts)
 	if ctx.Err() != nil {
@@ -90,7 +90,7 @@ func (n *Node) StartTasks(step Step, grant Grant, request config.Request, tasks 
 		request:  request,
 		sharedBy: sharedBy,
 		unfenced: choice.Unfenced,
-		folder:   sync.OnceValues(func() (string, error) { return n.lockStep(step, tasks) }),
+		folder:   sync.OnceValues(func() (string, error) { return n.steps.begin(step, tasks) }),
 	})
 	if request.Weak {
 		results = n.withJobsDaemon(results, step, grant, facts)
@@ -174,7 +174,7 @@ func (n *Node) startGroup(ctx context.Context, req stepRequest, g group, tasks T
 	}).Wait(ctx)
 	if err != nil {
 		path := subject.Load().(string)
-		return refusal(req.request, path, n.blame(path, err))
+		return refusal(req.request, path, n.records.blame(path, err))
 	}
 
 	result.Got, result.InForce = config.Request{Mode: mode, MPS: req.request.MPS}, len(devices) > 0 && mode != ""

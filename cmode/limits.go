@@ -2,11 +2,9 @@ package cmode
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
-	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/slurmconf"
 	"gpu_cmode/internal/timed"
 )
@@ -76,20 +74,4 @@ type lockedError struct{ lateError }
 
 func (e lockedError) Error() string {
 	return fmt.Sprintf("another process has kept the GPU locked for %gs", time.Duration(e.lateError).Seconds())
-}
-
-// lockGPU takes a GPU's lock in one of rundir's ways, and lets blame see the wait.
-func (n *Node) lockGPU(device int, lock func(path string) (func(), error)) (unlock func(), err error) {
-	n.waiting.Store(nvidia.Path(device), true)
-	defer n.waiting.Delete(nvidia.Path(device))
-	return lock(n.recordPath(device))
-}
-
-// blame corrects the error of work on a GPU that has run out of time while it waited for the lock.
-func (n *Node) blame(path string, err error) error {
-	var late lateError
-	if _, waits := n.waiting.Load(path); waits && errors.As(err, &late) {
-		return lockedError{late}
-	}
-	return err
 }

@@ -9,37 +9,43 @@ import (
 	"gpu_cmode/internal/rundir"
 )
 
+// steps knows which steps are live.
+type steps struct {
+	dir    rundir.Dir
+	memory memory
+}
+
 // prefix starts the name of each folder that the step has had.
 func (s Step) prefix() string { return fmt.Sprintf("%d.%s.", s.Job, s.Name()) }
 
-// lockStep makes the step's directory, and leaves its lock with slurmstepd.
-func (n *Node) lockStep(step Step, tasks Tasks) (name string, err error) {
-	if err := n.dir.Create(); err != nil {
+// begin makes the step's directory, and leaves its lock with slurmstepd.
+func (s *steps) begin(step Step, tasks Tasks) (name string, err error) {
+	if err := s.dir.Create(); err != nil {
 		return "", err
 	}
 	name = fmt.Sprintf("%s%x", step.prefix(), time.Now().UnixNano())
-	return name, n.dir.CreateStep(name, tasks.PassLock)
+	return name, s.dir.CreateStep(name, tasks.PassLock)
 }
 
 // isLive reports whether a step's claims count. A step that this process is releasing is live
 // for all others until that is done, so they never take an ordinary release for something to mend.
-func (n *Node) isLive(folder string) bool {
-	if n.memory.isEnding(folder) {
+func (s *steps) isLive(folder string) bool {
+	if s.memory.isEnding(folder) {
 		return false
 	}
-	if open := n.memory.openFolder(folder); open != nil {
+	if open := s.memory.openFolder(folder); open != nil {
 		return rundir.IsLocked(open)
 	}
-	return n.dir.IsLive(folder)
+	return s.dir.IsLive(folder)
 }
 
 // split sorts a record's claims into the live and the dead. The record may be nil.
-func (n *Node) split(r *record) (live, dead []claim) {
+func (s *steps) split(r *record) (live, dead []claim) {
 	if r == nil {
 		return nil, nil
 	}
 	for _, c := range r.Claims {
-		if n.isLive(c.Folder) {
+		if s.isLive(c.Folder) {
 			live = append(live, c)
 		} else {
 			dead = append(dead, c)
@@ -48,19 +54,19 @@ func (n *Node) split(r *record) (live, dead []claim) {
 	return live, dead
 }
 
-// endedSteps returns the folders of the steps that have ended.
-func (n *Node) endedSteps() []string { return slices.DeleteFunc(n.dir.Steps(), n.isLive) }
+// ended returns the folders of the steps that have ended.
+func (s *steps) ended() []string { return slices.DeleteFunc(s.dir.Steps(), s.isLive) }
 
 // sweep removes the folders of ended steps that have left no claim and no daemon. One that
 // stays is how a hook knows, without starting a worker, that there is something to mend.
 func (n *Node) sweep() {
-	ended := n.endedSteps()
-	devices, err := n.recorded()
+	ended := n.steps.ended()
+	devices, err := n.records.devices()
 	if err != nil {
 		return
 	}
 	for _, device := range devices {
-		r, err := n.load(device)
+		r, err := n.records.load(device)
 		if err != nil {
 			return // it could mention any of them
 		}

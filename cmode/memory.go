@@ -36,13 +36,13 @@ func (known remembered) merge(onFile *record) *record {
 // writeClaim stores a record that has our claim, and then remembers it. A release that begins
 // meanwhile sees both or neither.
 func (n *Node) writeClaim(device int, r *record, ours claim) error {
-	m := &n.memory
+	m := &n.steps.memory
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.endingHas(ours.Folder) {
 		return errors.New("the step has ended")
 	}
-	if err := n.store(device, r); err != nil {
+	if err := n.records.store(device, r); err != nil {
 		return err
 	}
 	if m.gpus == nil {

@@ -3,8 +3,6 @@
 package cmode
 
 import (
-	"sync"
-
 	"golang.org/x/sys/unix"
 
 	"gpu_cmode/internal/config"
@@ -27,21 +25,19 @@ type Node struct {
 	log      func(line string)
 	root     string
 	dir      rundir.Dir
-	daemons  *mps.Keeper
+	access   func(path string, mode uint32) error // tests replace it, to play the fence
 
-	// Tests replace these, to play the fence and to stop a process at each change of a file.
-	access func(path string, mode uint32) error
-	write  func(path string, content rundir.Content) error
-	remove func(path string) error
-
-	waiting sync.Map // the paths of the GPUs for whose lock we wait
-	indices sync.Map // by device number, the index at which the driver last named it
-	memory  memory
+	Notes   Notes
+	records *records
+	cards   *cards
+	steps   *steps
+	daemons *mps.Keeper
 }
 
 // NewNode returns the host whose /dev and /run are under root. Each change of a mode is
 // one call of log, possibly from several goroutines.
 func NewNode(root string, settings config.Settings, slurm slurmconf.Node, driver nvidia.Driver, log func(line string)) *Node {
+	dir := rundir.Under(root)
 	n := &Node{
 		settings: settings,
 		limits:   limitsFor(settings.Timeout, slurm),
@@ -49,11 +45,13 @@ func NewNode(root string, settings config.Settings, slurm slurmconf.Node, driver
 		driver:   driver,
 		log:      log,
 		root:     root,
-		dir:      rundir.Under(root),
+		dir:      dir,
 		access:   unix.Access,
-		write:    rundir.Write,
-		remove:   rundir.Remove,
+		Notes:    Notes{dir},
+		records:  &records{dir: dir, write: rundir.Write, remove: rundir.Remove},
+		cards:    &cards{driver: driver},
+		steps:    &steps{dir: dir},
 	}
-	n.daemons = &mps.Keeper{Dir: n.dir, IsLive: n.isLive, StopLimit: n.limits.ofDaemonStop(), NvidiaPath: settings.NvidiaPath, Log: log}
+	n.daemons = &mps.Keeper{Dir: n.dir, IsLive: n.steps.isLive, StopLimit: n.limits.ofDaemonStop(), NvidiaPath: settings.NvidiaPath, Log: log}
 	return n
 }

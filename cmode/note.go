@@ -20,39 +20,49 @@ type note struct {
 // Valid implements rundir.Content.
 func (n *note) Valid() bool { return n.Mode.Valid() }
 
-func (n *Node) notePath(job uint32, isDefault bool) string {
-	if isDefault {
-		return n.dir.File(fmt.Sprint("default", job))
-	}
-	return n.dir.File(fmt.Sprint("job", job))
-}
+// Notes is the prologs' notes on a node.
+type Notes struct{ dir rundir.Dir }
 
-// NoteRequest records a job's request, or its partition's default. For a request, the caller must know
-// that no other job can share the GPUs of this node, since a prolog cannot tell a shard from a whole GPU.
-func (n *Node) NoteRequest(job uint32, grant Grant, request config.Request) error {
-	if err := n.dir.Create(); err != nil {
+func (ns Notes) remove(job uint32) error {
+	if err := rundir.Remove(ns.path(job, false)); err != nil {
 		return err
 	}
-	return n.write(n.notePath(job, request.Weak), &note{rundir.Version, request.Mode, grant.list, request.MPS})
+	return rundir.Remove(ns.path(job, true))
 }
 
-// Noted returns what the prolog has left for a step, if anything, with the job's GPUs.
-func (n *Node) Noted(step Step) (Grant, config.Request, error) {
+func (ns Notes) path(job uint32, isDefault bool) string {
+	if isDefault {
+		return ns.dir.File(fmt.Sprint("default", job))
+	}
+	return ns.dir.File(fmt.Sprint("job", job))
+}
+
+// Write records a job's request, or its partition's default. For a request, the caller must know
+// that no other job can share the GPUs of this node, since a prolog cannot tell a shard from a whole GPU.
+func (ns Notes) Write(job uint32, grant Grant, request config.Request) error {
+	if err := ns.dir.Create(); err != nil {
+		return err
+	}
+	return rundir.Write(ns.path(job, request.Weak), &note{rundir.Version, request.Mode, grant.list, request.MPS})
+}
+
+// For returns what the prolog has left for a step, if anything, with the job's GPUs.
+func (ns Notes) For(step Step) (Grant, config.Request, error) {
 	if step.ID == externStep {
-		if grant, request, err := n.readNote(step.Job, false); err != nil || request.Mode != "" {
+		if grant, request, err := ns.read(step.Job, false); err != nil || request.Mode != "" {
 			return grant, request, err
 		}
 	}
-	return n.readNote(step.Job, true)
+	return ns.read(step.Job, true)
 }
 
-func (n *Node) readNote(job uint32, isDefault bool) (Grant, config.Request, error) {
+func (ns Notes) read(job uint32, isDefault bool) (Grant, config.Request, error) {
 	var noted note
-	found, readErr := rundir.Read(n.notePath(job, isDefault), &noted)
+	found, readErr := rundir.Read(ns.path(job, isDefault), &noted)
 	if !found && readErr == nil {
 		return Grant{}, config.Request{}, nil
 	}
-	if err := n.dir.Check(); err != nil {
+	if err := ns.dir.Check(); err != nil {
 		return Grant{}, config.Request{}, err
 	}
 	if readErr != nil {

@@ -1,7 +1,6 @@
 package cmode
 
 import (
-	"fmt"
 	"slices"
 
 	"gpu_cmode/internal/config"
@@ -81,37 +80,3 @@ func (r *record) mentions(folder string) bool {
 
 // lastAttemptHung reports whether a change has begun, and neither worked nor failed.
 func (r *record) lastAttemptHung() bool { return r.Confirmed == "" && r.Failure == "" }
-
-func (n *Node) recordPath(device int) string { return n.dir.File(fmt.Sprint("gpu", device)) }
-
-// recorded returns the GPUs that have a record.
-func (n *Node) recorded() ([]int, error) {
-	if err := n.dir.Check(); err != nil {
-		return nil, err
-	}
-	return rundir.Numbered(string(n.dir), "gpu")
-}
-
-// load returns a GPU's record, or nil if it has none. It needs no lock to see a whole one.
-func (n *Node) load(device int) (*record, error) {
-	var r record
-	found, err := rundir.Read(n.recordPath(device), &r)
-	if err != nil {
-		return nil, fmt.Errorf("%w; once no job uses the GPU, remove the file and run gpu-cmode reset", err)
-	}
-	if !found {
-		return nil, nil
-	}
-	return &r, nil
-}
-
-// store makes the file agree with the record. One with no claims has no file.
-func (n *Node) store(device int, r *record) error {
-	switch {
-	case r.noFile:
-		return nil
-	case len(r.Claims) == 0:
-		return n.remove(n.recordPath(device))
-	}
-	return n.write(n.recordPath(device), r)
-}

@@ -1,13 +1,11 @@
 package cmode
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 
 	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/nvidia"
-	"gpu_cmode/internal/rundir"
 )
 
 // This file selects GPUs to put back: at a step's end, at a job's end, and before a step.
@@ -17,25 +15,25 @@ import (
 func (n *Node) Release(step Step) (failures []error) {
 	ctx, stop := n.limits.end.start()
 	defer stop()
-	n.memory.beginRelease(step)
+	n.steps.memory.beginRelease(step)
 
 	var gpus []selected
-	folders := slices.DeleteFunc(n.dir.Steps(), func(folder string) bool { return !n.memory.isEnding(folder) })
-	known := n.memory.endingGPUs()
+	folders := slices.DeleteFunc(n.dir.Steps(), func(folder string) bool { return !n.steps.memory.isEnding(folder) })
+	known := n.steps.memory.endingGPUs()
 	for device, gpu := range known {
 		gpus = append(gpus, n.selectGPU(device, &gpu.record))
 		folders = append(folders, gpu.ours.Folder)
 	}
-	devices, err := n.recorded()
+	devices, err := n.records.devices()
 	if err != nil {
 		failures = append(failures, err)
 	}
 	for _, device := range devices {
-		r, _ := n.load(device) // one that cannot be read may well be another job's; the epilog reports it
+		r, _ := n.records.load(device) // one that cannot be read may well be another job's; the epilog reports it
 		if _, ok := known[device]; ok || r == nil {
 			continue
 		}
-		if slices.ContainsFunc(r.Claims, func(c claim) bool { return n.memory.isEnding(c.Folder) }) {
+		if slices.ContainsFunc(r.Claims, func(c claim) bool { return n.steps.memory.isEnding(c.Folder) }) {
 			gpus = append(gpus, n.selectGPU(device, r))
 		}
 	}
@@ -54,9 +52,9 @@ func (n *Node) Release(step Step) (failures []error) {
 func (n *Node) Mend(job uint32) (failures []error, drain bool, background func()) {
 	ctx, stop := n.limits.epilog.start()
 	defer stop()
-	devices, err := n.recorded()
+	devices, err := n.records.devices()
 	if err == nil {
-		err = errors.Join(n.remove(n.notePath(job, false)), n.remove(n.notePath(job, true)))
+		err = n.Notes.remove(job)
 	}
 	if err != nil {
 		return []error{err}, false, nil
@@ -65,11 +63,11 @@ func (n *Node) Mend(job uint32) (failures []error, drain bool, background func()
 
 	var now, later []selected
 	for _, device := range devices {
-		r, err := n.load(device)
+		r, err := n.records.load(device)
 		if err != nil {
 			failures = append(failures, err)
 		}
-		_, dead := n.split(r)
+		_, dead := n.steps.split(r)
 		if len(dead) == 0 {
 			continue
 		}
@@ -78,7 +76,7 @@ func (n *Node) Mend(job uint32) (failures []error, drain bool, background func()
 		switch {
 		case !gpu.ifFree || !r.lastAttemptHung() || n.settings.Drain:
 			now = append(now, gpu)
-		case !n.isBusy(device):
+		case !n.records.isBusy(device):
 			n.log(fmt.Sprintf("end of %s: %s (%s): trying again to restore %s, in the background",
 				dead[len(dead)-1], r.UUID, nvidia.Path(device), gpu.want))
 			later = append(later, gpu)
@@ -96,24 +94,15 @@ func (n *Node) Mend(job uint32) (failures []error, drain bool, background func()
 	return failures, n.settings.Drain && len(failures) > 0, background
 }
 
-// isBusy reports whether a process has the GPU's lock. It will settle the GPU, or is stuck.
-func (n *Node) isBusy(device int) bool {
-	unlock, err := rundir.TryLock(n.recordPath(device))
-	if err == nil {
-		unlock()
-	}
-	return err != nil
-}
-
 // repairBefore puts back what earlier steps have left on the GPUs of a step that claims none.
 // It touches the driver only if there is something, and the step runs whatever happens.
 func (n *Node) repairBefore(step Step, facts fence.Facts) {
 	var gpus []selected
 	includes := func(device, index int) bool { return facts.Includes(device, index, step.ID == externStep) }
-	devices, _ := n.recorded()
+	devices, _ := n.records.devices()
 	for _, device := range devices {
-		r, _ := n.load(device)
-		_, dead := n.split(r)
+		r, _ := n.records.load(device)
+		_, dead := n.steps.split(r)
 		if len(dead) > 0 && includes(device, likelyIndex(facts.Worker, device, r)) {
 			gpus = append(gpus, n.selectGPU(device, r))
 		}

@@ -22,7 +22,7 @@ type selected struct {
 }
 
 func (n *Node) selectGPU(device int, r *record) selected {
-	live, _ := n.split(r)
+	live, _ := n.steps.split(r)
 	return selected{device: device, want: r.wanted(live)}
 }
 
@@ -33,14 +33,14 @@ func (n *Node) restore(gpu selected) error {
 		return nil
 	}
 	defer unlock()
-	if known, ok := n.memory.endingGPUs()[gpu.device]; ok && !r.mentions(known.ours.Folder) {
+	if known, ok := n.steps.memory.endingGPUs()[gpu.device]; ok && !r.mentions(known.ours.Folder) {
 		r = known.merge(r)
 		r.noFile = err != nil
 		n.recordAgain(gpu.device, r, known.ours)
 	} else if err != nil {
 		return err
 	}
-	if _, dead := n.split(r); len(dead) == 0 {
+	if _, dead := n.steps.split(r); len(dead) == 0 {
 		return nil // another process has been here first
 	}
 	return n.putBack(gpu.device, r)
@@ -66,7 +66,7 @@ func (n *Node) putBack(device int, r *record) error {
 	var card nvidia.GPU
 	var void bool
 	err := n.attempt(device, r, func() (err error) {
-		if card, err = n.cardAt(device, n.guessIndex(device, r)); err == nil {
+		if card, err = n.cards.at(device, n.guessIndex(device, r)); err == nil {
 			void, err = n.dropIfVoid(r, card)
 		}
 		return err
@@ -76,7 +76,7 @@ func (n *Node) putBack(device int, r *record) error {
 		return err
 	case void && (card.MIG || n.settings.Default == ""):
 		r.Claims = nil
-		return n.store(device, r)
+		return n.records.store(device, r)
 	case void:
 		// The dead claims stay until the change has worked, so that an epilog would try again.
 		r.UUID, r.Restore, r.Index = card.UUID, n.settings.Default, nil
@@ -91,12 +91,12 @@ func (n *Node) lockRecord(device int, ifFree bool) (r *record, unlock func(), er
 		lock = rundir.TryLock
 	}
 	if err = n.dir.Create(); err == nil {
-		unlock, err = n.lockGPU(device, lock)
+		unlock, err = n.records.lock(device, lock)
 	}
 	if err != nil {
 		return nil, func() {}, err
 	}
-	r, err = n.load(device)
+	r, err = n.records.load(device)
 	return r, unlock, err
 }
 
@@ -105,7 +105,7 @@ func (n *Node) recordAgain(device int, r *record, ours claim) {
 	n.log(fmt.Sprintf("end of %s: %s has no record of its claim on %s: restoring from memory", ours, n.dir, nvidia.Path(device)))
 	if !r.noFile {
 		_ = os.Mkdir(n.dir.Step(ours.Folder), 0o700) // it may still be there
-		_ = n.store(device, r)                       // a restore needs no room in /run
+		_ = n.records.store(device, r)               // a restore needs no room in /run
 	}
 }
 
@@ -119,7 +119,7 @@ func (n *Node) startRestoring(gpus []selected) (wait func(context.Context) []err
 		for i, gpu := range gpus {
 			if _, err := calls[i].Wait(ctx); err != nil {
 				path := nvidia.Path(gpu.device)
-				failures = append(failures, fmt.Errorf("cannot restore %s to %s: %w", path, gpu.want, n.blame(path, err)))
+				failures = append(failures, fmt.Errorf("cannot restore %s to %s: %w", path, gpu.want, n.records.blame(path, err)))
 			}
 		}
 		n.sweep()

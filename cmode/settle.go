@@ -17,11 +17,11 @@ func (n *Node) settle(device int, r *record, why string) error {
 	// It goes round again after a change: a step may have died while the driver was starting,
 	// and another job's epilog, finding the lock taken, has left the GPU to us.
 	for {
-		live, dead := n.split(r)
+		live, dead := n.steps.split(r)
 		want := r.wanted(live)
 		if confirmed == want {
 			r.Claims, r.Confirmed = live, confirmed
-			if err := n.store(device, r); len(live) == 0 {
+			if err := n.records.store(device, r); len(live) == 0 {
 				return err
 			}
 			return nil
@@ -40,12 +40,12 @@ func (n *Node) settle(device int, r *record, why string) error {
 func (n *Node) attempt(device int, r *record, calls func() error) error {
 	if r.Confirmed != "" || r.Failure != "" {
 		r.Confirmed, r.Failure = "", ""
-		_ = n.store(device, r)
+		_ = n.records.store(device, r)
 	}
 	err := calls()
 	if err != nil {
 		r.Failure = err.Error()
-		_ = n.store(device, r)
+		_ = n.records.store(device, r)
 	}
 	return err
 }

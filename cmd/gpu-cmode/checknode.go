@@ -122,14 +122,10 @@ func (c *checker) checkModes(h host, first []cmode.Status) {
 	}
 }
 
-// warnOfDaemons finds no fault, since a user can cause all of this.
 func warnOfDaemons(gpus []cmode.Status) {
 	for _, gpu := range gpus {
-		if trouble := daemonTrouble(gpu); trouble != "" {
-			warn("%s: the MPS daemon of job %d %s; that harms only this job, and what is left goes with its steps", gpu.Path, gpu.Daemon.Job(), trouble)
-		}
-		if gpu.Warning != "" {
-			warn("%s: %s", gpu.Path, gpu.Warning)
+		for _, warning := range gpu.MPS.Warnings() {
+			warn("%s: %s", gpu.Path, warning)
 		}
 	}
 }

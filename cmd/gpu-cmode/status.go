@@ -69,17 +69,6 @@ func status(o options) []error {
 	return faults
 }
 
-// daemonTrouble returns what is wrong with the daemon that a running job has on a GPU, or "".
-func daemonTrouble(gpu cmode.Status) string {
-	switch {
-	case gpu.DaemonDied:
-		return "has died"
-	case gpu.DaemonSilent:
-		return "does not answer"
-	}
-	return ""
-}
-
 func wrongMode(gpu cmode.Status) bool {
 	return gpu.Mode != "" && gpu.Expected != "" && gpu.Mode != gpu.Expected
 }
@@ -97,11 +86,7 @@ func printTable(gpus []cmode.Status) error {
 		if gpu.Fault != nil {
 			mode += " (! fault)"
 		}
-		if trouble := daemonTrouble(gpu); trouble != "" {
-			mode += fmt.Sprintf(", mps (! pid %d %s)", gpu.Daemon.PID, trouble)
-		} else if gpu.Daemon != nil {
-			mode += fmt.Sprintf(", mps (pid %d)", gpu.Daemon.PID)
-		}
+		mode += gpu.MPS.Summary()
 		var holders []string
 		for _, holder := range gpu.Holders {
 			holders = append(holders, holder.String())
@@ -119,13 +104,13 @@ func printJSON(gpus []cmode.Status) error {
 	for _, gpu := range gpus {
 		entry := gpuJSON{
 			Device: gpu.Path, UUID: gpu.UUID, MIG: gpu.MIG, Mode: gpu.Mode, Expected: gpu.Expected,
-			OK: gpu.Fault == nil && !wrongMode(gpu) && daemonTrouble(gpu) == "", Holders: []holderJSON{},
+			OK: gpu.Fault == nil && !wrongMode(gpu) && gpu.MPS.Trouble() == "", Holders: []holderJSON{},
 		}
 		if gpu.Fault != nil {
 			entry.Error = gpu.Fault.Error()
 		}
-		if gpu.Daemon != nil {
-			entry.MPS = &mpsJSON{gpu.Daemon.PID, gpu.Daemon.TasksPipes(), daemonTrouble(gpu) == ""}
+		if gpu.MPS.Held != nil {
+			entry.MPS = &mpsJSON{gpu.MPS.PID, gpu.MPS.TasksPipes(), gpu.MPS.Trouble() == ""}
 		}
 		for _, h := range gpu.Holders {
 			entry.Holders = append(entry.Holders, holderJSON{h.Job, h.Name(), h.User, h.Mode})

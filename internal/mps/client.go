@@ -2,6 +2,7 @@ package mps
 
 import (
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -50,4 +51,27 @@ func numbers(count int) string {
 		names = append(names, strconv.Itoa(i))
 	}
 	return strings.Join(names, ",")
+}
+
+// Pick returns the daemon for a task that can use these devices. If its GPUs have daemons
+// but none can serve it, it returns a warning.
+func (all Holds) Pick(usable, granted []int, inherited string) (client *Client, warning string) {
+	for _, daemon := range all {
+		gpus := slices.DeleteFunc(slices.Clone(daemon.GPUs), func(gpu nvidia.GPU) bool {
+			return !slices.Contains(usable, gpu.Device) || (daemon.Unfenced && !slices.Contains(granted, gpu.Index))
+		})
+		// A client sees no GPU beyond its daemon's, so the task would lose the others.
+		servesAll := len(gpus) >= min(len(usable), len(granted))
+		switch {
+		case len(gpus) == 0:
+		case daemon.Died:
+			warning = "the job's MPS daemon has died, and CUDA may find its GPUs busy: wait until the job's other steps have ended, and then ask for shared"
+		case servesAll || daemon.TasksPipes() == inherited || daemon.Pipes() == inherited:
+			return daemon.Client(gpus), ""
+		default:
+			warning = "no MPS daemon of the job has all of this step's GPUs, so CUDA will find some busy: " +
+				"take the GPUs of one daemon, as with --gres=gpu:1, or give --gpu_cmode=mps to sbatch"
+		}
+	}
+	return nil, warning
 }

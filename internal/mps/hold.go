@@ -27,10 +27,6 @@ type Started struct {
 	Warning string `json:"warning,omitempty"` // for the user
 }
 
-// ErrPartly refuses a task that has GPUs of a daemon, and others too.
-var ErrPartly = errors.New("the job's MPS daemon has only some of the task's GPUs: " +
-	"use mps on the same GPUs as the job's other steps, or wait until they have ended")
-
 // Hold makes a step a holder of the job's daemon on its GPUs, which it starts if there is none.
 // With an error, it returns the daemon as far as it has got.
 func (k *Keeper) Hold(ctx context.Context, order Order) (Started, error) {

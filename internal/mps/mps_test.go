@@ -1,6 +1,7 @@
 package mps
 
 import (
+	"cmp"
 	"encoding/json"
 	"os"
 	"path/filepath"
@@ -118,5 +119,33 @@ func TestFilesOfTheLastVersionOpenWhole(t *testing.T) {
 		written, err := json.Marshal(content)
 		require.NoError(t, err)
 		assert.JSONEq(t, string(stored), string(written), path)
+	}
+}
+
+func TestTaskWithoutARequestGetsADaemonOrAWarning(t *testing.T) {
+	daemon := func(devices ...int) *Held {
+		var gpus []nvidia.GPU
+		for _, device := range devices {
+			gpus = append(gpus, nvidia.GPU{Device: device, Index: device})
+		}
+		return &Held{Daemon: New("", 7, gpus, false)}
+	}
+	first, second, both, dead := daemon(0), daemon(1), daemon(0, 1), daemon(0, 1)
+	first.Named, dead.Died = true, true
+	for name, c := range map[string]struct {
+		daemons                   Holds
+		usable                    []int
+		inherited, pipes, warning string
+	}{
+		"one has all":           {Holds{both}, []int{0, 1}, "", both.Pipes(), "^$"},
+		"the second is its own": {Holds{first, second}, []int{1}, "", second.Pipes(), "^$"},
+		"none is on its GPU":    {Holds{first}, []int{1}, "", "", "^$"},
+		"each has some":         {Holds{first, second}, []int{0, 1}, "", "", "--gres=gpu:1"},
+		"it has inherited one":  {Holds{second, first}, []int{0, 1}, "/dev/shm/gpu_cmode.7", "/dev/shm/gpu_cmode.7", "^$"},
+		"it has died":           {Holds{dead}, []int{0}, "", "", "has died"},
+	} {
+		client, warning := c.daemons.Pick(c.usable, c.usable, c.inherited)
+		assert.Equal(t, c.pipes, cmp.Or(client, &Client{}).Pipes, name)
+		assert.Regexp(t, c.warning, warning, name)
 	}
 }

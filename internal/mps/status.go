@@ -20,6 +20,39 @@ type Status struct {
 	Warning string // daemons keep failing to start
 }
 
+// Trouble returns what is wrong with the daemon that a running job has on the GPU, or "".
+func (s Status) Trouble() string {
+	switch {
+	case s.Held != nil && s.Died:
+		return "has died"
+	case s.Silent:
+		return "does not answer"
+	}
+	return ""
+}
+
+// Summary is what the table of gpu-cmode status adds to the GPU's mode.
+func (s Status) Summary() string {
+	switch {
+	case s.Held == nil:
+		return ""
+	case s.Trouble() != "":
+		return fmt.Sprintf(", mps (! pid %d %s)", s.PID, s.Trouble())
+	}
+	return fmt.Sprintf(", mps (pid %d)", s.PID)
+}
+
+// Warnings are for gpu-cmode check. None is a fault, since a user can cause them all.
+func (s Status) Warnings() (warnings []string) {
+	if s.Trouble() != "" {
+		warnings = append(warnings, fmt.Sprintf("the MPS daemon of job %d %s; that harms only this job, and what is left goes with its steps", s.Job(), s.Trouble()))
+	}
+	if s.Warning != "" {
+		warnings = append(warnings, s.Warning)
+	}
+	return warnings
+}
+
 // Status waits for a daemon's answer no longer than patience.
 func (k *Keeper) Status(device int, patience time.Duration) (s Status) {
 	if held, _ := k.held(k.Dir.Steps(), []int{device}); len(held) > 0 { // CheckRecords reports the error

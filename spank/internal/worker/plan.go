@@ -39,7 +39,7 @@ func (w worker) completePlan(p plan, h host, channel socket) plan {
 		}
 		return p
 	}
-	jobs, noted, err := h.gpus.Noted(w.step)
+	jobs, noted, err := h.gpus.Notes.For(w.step)
 	if isExtern(w.step) {
 		return jobWidePlan(jobs, noted, err, h.slurm)
 	}

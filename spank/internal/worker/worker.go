@@ -100,7 +100,7 @@ func (w worker) prolog(h host, hook *reply) error {
 	}
 	if w.asked() == "" {
 		if mode, ok := w.settings.Partitions[w.env[partitionVar]]; ok {
-			return h.gpus.NoteRequest(w.step.Job, grant, config.Request{Mode: mode, Weak: true})
+			return h.gpus.Notes.Write(w.step.Job, grant, config.Request{Mode: mode, Weak: true})
 		}
 		return nil
 	}
@@ -113,7 +113,7 @@ func (w worker) prolog(h host, hook *reply) error {
 		hook.log(fmt.Sprintf("job %d: no job-wide mode, since this node may have shard or mps", w.step.Job))
 		return nil
 	}
-	return w.noJobWideMode(h.gpus.NoteRequest(w.step.Job, grant, request))
+	return w.noJobWideMode(h.gpus.Notes.Write(w.step.Job, grant, request))
 }
 
 // epilog is the only hook whose verdict can drain the node.

@@ -1,0 +1,55 @@
+package mps
+
+import (
+	"errors"
+	"fmt"
+
+	"gpu_cmode/internal/nvidia"
+)
+
+// This file says why a step cannot have a daemon, or a GPU that a daemon has.
+
+var (
+	// ErrPartly refuses a task that has GPUs of a daemon, and others too.
+	ErrPartly = errors.New("the job's MPS daemon has only some of the task's GPUs: " +
+		"use mps on the same GPUs as the job's other steps, or wait until they have ended")
+	// ErrOverlap refuses tasks that would need two daemons on one GPU.
+	ErrOverlap = errors.New("the tasks' sets of GPUs overlap but differ, and a GPU can have only one daemon: " +
+		"bind the tasks to the same GPUs, or to separate ones")
+	errServed = errors.New("the job's MPS daemon serves it: ask for mps; " +
+		"to compare modes in one job, give sbatch none, and give one to each srun in turn")
+)
+
+// CheckGPUs returns why these GPUs can have no daemon, or nil. sharedBy is the variable, if any,
+// which shows that other jobs may use them.
+func CheckGPUs(gpus nvidia.GPUs, sharedBy string) error {
+	switch {
+	case len(gpus.WithMIG()) > 0:
+		return errors.New("MIG is on, and the daemon is for whole GPUs: use a GPU without MIG, or ask for no mode")
+	case sharedBy != "":
+		return fmt.Errorf("other jobs may share it (%s is set), and the daemon is for whole GPUs: "+
+			"ask for those, and do not export that variable", sharedBy)
+	}
+	return nil
+}
+
+// Refusal returns why a step with a request cannot have one of the daemon's GPUs, or nil. A daemon that
+// has died is not replaced while any step holds it, since its server may still be at work for that step.
+func (d Held) Refusal(wantsMPS, servesAll bool) error {
+	const died = "the job's MPS daemon has died, and is not restarted under running tasks: "
+	switch {
+	case d.Died && d.BySteps && d.ByScript && wantsMPS:
+		return errors.New(died + "wait until the job's other steps have ended, and then ask for shared")
+	case d.Died && d.BySteps:
+		return errors.New(died + "wait until the job's other steps have ended")
+	case d.Died && wantsMPS:
+		return errors.New(died + "ask for shared, or submit the job again")
+	case d.Died:
+		return nil
+	case !servesAll:
+		return ErrPartly
+	case !wantsMPS:
+		return errServed
+	}
+	return nil
+}
