@@ -27,7 +27,7 @@ func (j *journal) flush(send func(text string) bool) {
 }
 
 func (j *journal) toHook(hook *reply) {
-	j.flush(func(text string) bool { return hook.line("log", text) })
+	j.flush(hook.tryLog)
 }
 
 // toSyslog is for the lines that no hook is left to take.

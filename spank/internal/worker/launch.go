@@ -78,12 +78,12 @@ func (s *stepWorker) answer(task *reply, result cmode.Result) {
 	tellMode(task, s.step, result)
 	switch client := result.Client; {
 	case client != nil:
-		task.line("set", mps.PipesVar+"="+client.Pipes)
+		task.set(mps.PipesVar, client.Pipes)
 		if client.Visible != "" {
-			_, _ = fmt.Fprintln(task.out, strings.Join(append([]string{"gpus", client.Visible}, client.Renames...), " "))
+			task.nameGPUs(client)
 		}
 	case mps.IsOurs(s.env[mps.PipesVar]):
-		task.line("unset", mps.PipesVar) // another job's, or another node's
+		task.unset(mps.PipesVar) // another job's, or another node's
 	}
 	task.verdict(task.report(result.Err))
 }
@@ -94,13 +94,13 @@ func tellWarning(to *reply, step cmode.Step, warning string) {
 	case isExtern(step):
 		to.log(fmt.Sprintf("%s: %s", step, warning))
 	default:
-		to.tell("warn", warning)
+		to.warn(warning)
 	}
 }
 
 func tellMode(to *reply, step cmode.Step, result cmode.Result) {
 	if result.InForce && !isExtern(step) {
-		to.line("set", resultVar+"="+result.Got.String())
+		to.set(resultVar, result.Got.String())
 	}
 }
 

@@ -7,10 +7,12 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
 	"unicode"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/mps"
 )
 
@@ -101,6 +103,65 @@ func parseID(text string) (uint32, error) {
 
 func isExtern(step cmode.Step) bool { return step.Name() == "extern" }
 
+// The messages that a step's worker gets from slurmstepd and from the tasks.
+const (
+	processMessage = "process" // with a task and its process id
+	taskMessage    = "task"    // the task asks to run, and brings a socket for the reply
+	exitedMessage  = "exited"
+	placedMessage  = "placed"  // all tasks are in their cgroups
+	releaseMessage = "release" // it brings a socket for the reply
+	deadMessage    = ""        // slurmstepd has closed the channel
+)
+
+type message struct {
+	kind string
+	task int
+	pid  int
+	from socket
+}
+
+func parseMessage(line string, from socket) message {
+	m := message{from: from}
+	_, _ = fmt.Sscan(line, &m.kind, &m.task, &m.pid) // most lines have fewer words
+	return m
+}
+
+func probeLine(paths []string) string { return "probe " + strings.Join(paths, " ") }
+
+// parseAnswer reads one errno for each file. Only "0" says that the task may use it.
+func parseAnswer(line string) (answer fence.Answer) {
+	for _, word := range strings.Fields(line) {
+		var err error
+		if word != "0" {
+			errno, _ := strconv.Atoi(word)
+			err = syscall.Errno(errno)
+		}
+		answer = append(answer, err)
+	}
+	return answer
+}
+
+// A step's worker sends a task startHelper, and then a helperRequest. The helper sends lines for
+// the log and a helperAnswer. Then the task sends helperDone.
+const (
+	startHelper = "child"
+	helperDone  = "done"
+)
+
+type helperRequest struct {
+	mps.Daemon
+	Within time.Duration `json:"within"` // what is left of the launch's time
+}
+
+type helperAnswer struct {
+	mps.Started
+	Error string `json:"error"`
+}
+
+func cutLogLine(line string) (text string, ok bool) {
+	return strings.CutPrefix(strings.TrimSpace(line), "log ")
+}
+
 // maxLine leaves room to spare in every hook's line buffer.
 const maxLine = 900
 
@@ -134,7 +195,22 @@ func (r *reply) line(kind, text string) bool {
 	return err == nil
 }
 
-func (r *reply) log(text string) { r.line("log", text) }
+func (r *reply) log(text string) { r.tryLog(text) }
+
+func (r *reply) tryLog(text string) (sent bool) { return r.line("log", text) }
+
+func (r *reply) warn(text string) { r.tell("warn", text) }
+
+func (r *reply) set(name, value string) { r.line("set", name+"="+value) }
+
+func (r *reply) unset(name string) { r.line("unset", name) }
+
+// nameGPUs can be longer than maxLine.
+func (r *reply) nameGPUs(client *mps.Client) {
+	_, _ = fmt.Fprintln(r.out, strings.Join(append([]string{"gpus", client.Visible}, client.Renames...), " "))
+}
+
+func (r *reply) detach() { r.line("detach", "") }
 
 func (r *reply) deadline(d time.Duration) { r.line(deadlineLine(d), "") }
 

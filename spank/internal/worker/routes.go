@@ -54,11 +54,11 @@ func (w worker) keepOneVariable(task *reply) {
 		return
 	}
 	if w.env[requestVar] == "" {
-		task.line("set", requestVar+"="+request.String())
+		task.set(requestVar, request.String())
 	}
 	for _, name := range fallbacks {
 		if w.env[name] != "" {
-			task.line("unset", name)
+			task.unset(name)
 		}
 	}
 }

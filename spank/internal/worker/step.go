@@ -1,7 +1,6 @@
 package worker
 
 import (
-	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -20,6 +19,10 @@ type stepWorker struct {
 	plan    plan
 	journal *journal
 
+	list      *taskList
+	processes processWatch
+	waiting   []socket // of the tasks that have asked to run
+
 	locked    atomic.Bool // slurmstepd has the step's lock, so there may be claims
 	busy      atomic.Bool // a call of the driver may be under way, and hold a GPU's lock
 	useLogged sync.Once
@@ -36,15 +39,10 @@ func (w worker) newStepWorker(channel socket, log *journal) *stepWorker {
 	if isExtern(w.step) {
 		w.tasks = 1 // slurmstepd itself asks
 	}
-	return &stepWorker{worker: w, channel: channel, gpus: h.gpus, plan: w.completePlan(p, h, channel), journal: log}
-}
-
-// message is a line from slurmstepd or from a task.
-type message struct {
-	kind string // empty once slurmstepd is dead
-	task int
-	pid  int
-	from socket
+	return &stepWorker{
+		worker: w, channel: channel, gpus: h.gpus, plan: w.completePlan(p, h, channel), journal: log,
+		list: newTaskList(int(w.tasks)), processes: newProcessWatch(),
+	}
 }
 
 func listen(channel socket) <-chan message {
@@ -52,15 +50,13 @@ func listen(channel socket) <-chan message {
 	crash.Go(func() {
 		defer close(messages)
 		for line, from := channel.receive(); line != ""; line, from = channel.receive() {
-			m := message{from: from}
-			_, _ = fmt.Sscan(line, &m.kind, &m.task, &m.pid) // most lines have fewer words
-			messages <- m
+			messages <- parseMessage(line, from)
 		}
 	})
 	return messages
 }
 
-// serveStep hears from every task, gives them their GPUs, and waits for the step's end.
+// serveStep has three stages: it hears from every task, gives them their GPUs, and waits for the step's end.
 func (w worker) serveStep(channel socket) {
 	log := &journal{}
 	crash.ReportTo(func(line string) {
@@ -69,65 +65,102 @@ func (w worker) serveStep(channel socket) {
 		log.toSyslog(w.root)
 	})
 	s := w.newStepWorker(channel, log)
-	var waiting []socket
-	tasks, processes := newTaskList(int(s.tasks)), newProcessWatch()
-	messages, launched, begun := listen(channel), make(chan struct{}, 1), false
-	for {
-		var allGone <-chan time.Time
-		if tasks.allGone() {
-			allGone = time.After(lingering)
-		}
-		select {
-		case <-launched:
-			if !s.locked.Load() || isExtern(s.step) {
-				s.journal.toHook(s.replyTo(channel)) // for the step's last hook
-				return
-			}
-		case <-allGone:
-			// Under --wait-for-children the step goes on, and Slurm would tell the user
-			// of a child that it does not know.
-			if tasksHaveChildren(s.root) {
-				continue
-			}
-			// This restores nothing. The lock stays with slurmstepd, whose last hook starts another worker.
-			s.logUse(summary(nil))
-			s.journal.toHook(s.replyTo(channel)) // for the step's last hook
+	messages := listen(channel)
+
+	for !s.list.complete() {
+		if s.next(messages, nil) == stepEnded {
 			return
-		case task := <-processes.ended:
-			tasks.processEnded(task)
-		case m := <-messages:
-			switch m.kind {
-			case "process":
-				if tasks.name(m.task) {
-					processes.add(m.task, m.pid)
-				}
-			case "task":
-				if !isExtern(s.step) {
-					s.replyTo(m.from).deadline(placement)
-				}
-				waiting, tasks.heard[m.task] = append(waiting, m.from), true
-			case "exited":
-				tasks.heard[m.task] = true
-			case "placed":
-				tasks.placed = true
-			case "release":
-				s.release(s.replyTo(m.from))
-				return
-			case "":
-				s.releaseAlone()
-				return
-			}
-		}
-		if !begun && tasks.complete() {
-			begun = true
-			s.busy.Store(true)
-			sockets := waiting
-			crash.Go(func() {
-				s.launch(sockets)
-				launched <- struct{}{}
-			})
 		}
 	}
+
+	launched := s.startLaunch()
+	for last := otherEvent; last != launchEnded; {
+		last = s.next(messages, launched)
+		if last == stepEnded {
+			return
+		}
+	}
+	if !s.locked.Load() || isExtern(s.step) {
+		s.journal.toHook(s.replyTo(channel)) // for the step's last hook
+		return
+	}
+
+	for last := otherEvent; last != stepEnded; {
+		last = s.next(messages, nil)
+	}
+}
+
+// startLaunch works in the background, since the step can end while the driver hangs.
+func (s *stepWorker) startLaunch() (done <-chan struct{}) {
+	s.busy.Store(true)
+	launched, waiting := make(chan struct{}), s.waiting
+	crash.Go(func() {
+		s.launch(waiting)
+		close(launched)
+	})
+	return launched
+}
+
+type event int
+
+const (
+	otherEvent event = iota
+	launchEnded
+	stepEnded // the worker has done its part, and must exit
+)
+
+// next waits for one event, and acts on it.
+func (s *stepWorker) next(messages <-chan message, launched <-chan struct{}) event {
+	var allGone <-chan time.Time
+	if s.list.allGone() {
+		allGone = time.After(lingering)
+	}
+	select {
+	case <-launched:
+		return launchEnded
+	case task := <-s.processes.ended:
+		s.list.processEnded(task)
+		return otherEvent
+	case m := <-messages:
+		return s.hear(m)
+	case <-allGone:
+		// Under --wait-for-children the step goes on, and Slurm would tell the user
+		// of a child that it does not know.
+		if tasksHaveChildren(s.root) {
+			return otherEvent
+		}
+		// This restores nothing. The lock stays with slurmstepd, whose last hook starts another worker.
+		s.logUse(summary(nil))
+		s.journal.toHook(s.replyTo(s.channel))
+		return stepEnded
+	}
+}
+
+func (s *stepWorker) hear(m message) event {
+	switch m.kind {
+	case processMessage:
+		isNew := s.list.name(m.task)
+		if isNew {
+			s.processes.add(m.task, m.pid)
+		}
+	case taskMessage:
+		if !isExtern(s.step) {
+			s.replyTo(m.from).deadline(placement)
+		}
+		s.waiting = append(s.waiting, m.from)
+		s.list.heard[m.task] = true
+	case exitedMessage:
+		s.list.heard[m.task] = true
+	case placedMessage:
+		s.list.placed = true
+	case releaseMessage:
+		s.release(s.replyTo(m.from))
+		return stepEnded
+	case deadMessage:
+		s.releaseAlone()
+		return stepEnded
+	}
+	return otherEvent
 }
 
 func (s *stepWorker) replyTo(to socket) *reply { return &reply{out: to, host: s.node} }

@@ -12,13 +12,13 @@ func (w worker) checkSubmission(hook *reply) error {
 	// A job that is submitted from inside a shard job inherits this, and would look like one.
 	// Slurm sets it again if it is.
 	if w.env[shardsVar] != "" {
-		hook.line("unset", shardsVar)
+		hook.unset(shardsVar)
 	}
 	if w.option == nil {
 		// Only a warning: a step without a GPU runs, whatever the variable holds.
 		_, err := w.settings.Request(w.env[requestVar])
 		if err != nil && w.env[requestVar] != "" {
-			hook.line("warn", fmt.Sprintf("%s: %v; a step with a GPU will fail", requestVar, err))
+			hook.warn(fmt.Sprintf("%s: %v; a step with a GPU will fail", requestVar, err))
 		}
 		return nil
 	}

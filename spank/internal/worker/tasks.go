@@ -2,9 +2,6 @@ package worker
 
 import (
 	"os"
-	"strconv"
-	"strings"
-	"syscall"
 	"time"
 
 	"gpu_cmode/internal/fence"
@@ -31,7 +28,7 @@ func (t waitingTasks) Probe(paths []string) []fence.Answer {
 	if len(paths) == 0 {
 		return answers
 	}
-	question := "probe " + strings.Join(paths, " ")
+	question := probeLine(paths)
 	for _, task := range t.sockets {
 		_ = task.send(question) // if this fails, the answer is empty
 	}
@@ -40,17 +37,4 @@ func (t waitingTasks) Probe(paths []string) []fence.Answer {
 		answers[i] = parseAnswer(line)
 	}
 	return answers
-}
-
-// parseAnswer reads one errno for each file. Only "0" says that the task may use it.
-func parseAnswer(line string) (answer fence.Answer) {
-	for _, word := range strings.Fields(line) {
-		var err error
-		if word != "0" {
-			errno, _ := strconv.Atoi(word)
-			err = syscall.Errno(errno)
-		}
-		answer = append(answer, err)
-	}
-	return answer
 }

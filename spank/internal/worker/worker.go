@@ -124,7 +124,7 @@ func (w worker) epilog(h host, hook *reply) {
 		hook.verdict(!drain)
 		return
 	}
-	hook.line("detach", "")
+	hook.detach()
 	background()
 }
 

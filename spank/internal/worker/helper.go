@@ -1,12 +1,10 @@
 package worker
 
 import (
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -19,30 +17,23 @@ import (
 // An MPS daemon must start in a task's mounts and its job's cgroups, where the step's worker is not.
 // So the task starts a helper, a worker with the verb "child", and lends it its own socket to the step's worker.
 
-// childsOrder is what the step's worker sends.
-type childsOrder struct {
-	mps.Daemon
-	Within time.Duration `json:"within"` // what is left of the launch's time
-}
-
-// childsAnswer is what the child sends before it exits. The task then sends "done".
-type childsAnswer struct {
-	mps.Started
-	Error string `json:"error"`
-}
-
 // StartDaemon is the step's side of that.
 func (t waitingTasks) StartDaemon(number int, daemon mps.Daemon, within time.Duration) (mps.Started, error) {
 	task := t.sockets[number]
-	order, err := json.Marshal(childsOrder{daemon, within})
-	// If the child does not start, the task reads the order, and passes over it.
-	if err := cmp.Or(err, task.send("child"), task.send(string(order))); err != nil {
-		return mps.Started{}, fmt.Errorf("the task has ended: %w", err)
+	order, err := json.Marshal(helperRequest{daemon, within})
+	if err != nil {
+		return mps.Started{}, err
 	}
-	answer := childsAnswer{Error: "the worker that starts the MPS daemon died"}
-	for line, _ := task.receive(); line != "" && line != "done"; line, _ = task.receive() {
-		if text, ok := strings.CutPrefix(line, "log "); ok {
-			t.log(strings.TrimSpace(text))
+	// If the helper does not start, the task reads the second line, and ignores it.
+	for _, line := range []string{startHelper, string(order)} {
+		if err := task.send(line); err != nil {
+			return mps.Started{}, fmt.Errorf("the task has ended: %w", err)
+		}
+	}
+	answer := helperAnswer{Error: "the worker that starts the MPS daemon died"}
+	for line, _ := task.receive(); line != "" && line != helperDone; line, _ = task.receive() {
+		if text, ok := cutLogLine(line); ok {
+			t.log(text)
 		}
 		_ = json.Unmarshal([]byte(line), &answer) // what is not an answer leaves the error
 	}
@@ -54,11 +45,14 @@ func (t waitingTasks) StartDaemon(number int, daemon mps.Daemon, within time.Dur
 
 // holdDaemon is the helper's side.
 func (w worker) holdDaemon(step socket) {
-	var answer childsAnswer
-	var order childsOrder
+	var answer helperAnswer
+	var order helperRequest
 	line, _ := step.receive()
 	err := json.Unmarshal([]byte(line), &order)
-	if err = cmp.Or(err, dieWithTask(step)); err == nil {
+	if err == nil {
+		err = dieWithTask(step)
+	}
+	if err == nil {
 		ctx, stop := timed.Limit(order.Within, fmt.Errorf("the MPS daemon did not answer within %gs", w.settings.Timeout.Seconds()))
 		defer stop()
 		dir := rundir.Under(w.root)
@@ -77,10 +71,16 @@ func (w worker) holdDaemon(step socket) {
 // nothing is left that could start a daemon or write a record.
 func dieWithTask(step socket) error {
 	task, err := unix.GetsockoptUcred(int(step), unix.SOL_SOCKET, unix.SO_PEERCRED) // the task has made the socket
-	if err = cmp.Or(err, unix.Prctl(unix.PR_SET_PDEATHSIG, uintptr(unix.SIGKILL), 0, 0, 0)); err == nil && int(task.Pid) != os.Getppid() {
+	if err != nil {
+		return err
+	}
+	if err := unix.Prctl(unix.PR_SET_PDEATHSIG, uintptr(unix.SIGKILL), 0, 0, 0); err != nil {
+		return err
+	}
+	if int(task.Pid) != os.Getppid() {
 		return errors.New("the task has ended")
 	}
-	return err
+	return nil
 }
 
 func (w worker) logs() mps.Logs {
