@@ -39,7 +39,13 @@ type Holder struct {
 // CheckState returns an error if anyone but root could have written the claims, if there is no
 // room for another, or if an MPS daemon's record cannot be read. Status reports a GPU's.
 func (n *Node) CheckState() error {
-	return cmp.Or(n.dir.Check(), n.dir.CheckRoom(), n.daemons.CheckRecords(n.dir.Steps()...))
+	if err := n.dir.Check(); err != nil {
+		return err
+	}
+	if err := n.dir.CheckRoom(); err != nil {
+		return err
+	}
+	return n.daemons.CheckRecords(n.dir.Steps()...)
 }
 
 // Status reports every GPU in device order, with its holders from the innermost out. It
@@ -83,14 +89,15 @@ func (n *Node) recordedStatus(card nvidia.GPU) (s Status) {
 	switch {
 	case card.MIG:
 	case void:
-		s.Expected = n.settings.Default
+		s.Expected = n.settings.Default.Or("")
 	default:
 		s.Expected = r.wanted(live)
 	}
 	slices.SortStableFunc(live, func(a, b claim) int { return b.rank() - a.rank() })
 	for _, c := range live {
 		s.Holders = append(s.Holders, Holder{c.Step, c.Mode})
-		s.Fault = cmp.Or(s.Fault, n.daemons.CheckRecords(c.Folder))
+		err := n.daemons.CheckRecords(c.Folder)
+		s.Fault = cmp.Or(s.Fault, err)
 	}
 	return s
 }
@@ -106,6 +113,27 @@ func (n *Node) Reset() ([]Status, error) {
 	failures := n.daemons.Mend(n.steps.ended())
 	gpus, err := n.eachGPU(func(card nvidia.GPU) Status { return Status{Fault: n.reset(card)} })
 	return gpus, cmp.Or(err, errors.Join(failures...))
+}
+
+// Repair puts back only what ended steps have left. It needs no driver if there is nothing.
+func (n *Node) Repair() (failures []error) {
+	ctx, stop := n.limits.full.start()
+	defer stop()
+	devices, err := n.records.devices()
+	if err != nil {
+		return []error{err}
+	}
+	failures = n.daemons.Mend(n.steps.ended())
+	var gpus []selected
+	for _, device := range devices {
+		r, err := n.records.load(device)
+		if err != nil {
+			failures = append(failures, err)
+		} else if r != nil {
+			gpus = append(gpus, n.selectGPU(device, r))
+		}
+	}
+	return append(failures, n.startRestoring(gpus)(ctx)...)
 }
 
 // eachGPU lists the GPUs, and calls work for each, which may hang. They do not wait for one another.

@@ -1,7 +1,6 @@
 package cmode
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 
@@ -87,7 +86,7 @@ func (n *Node) loadOrBegin(gpu nvidia.GPU, unfenced bool) (*record, error) {
 		if err != nil {
 			return nil, err
 		}
-		r = &record{Version: rundir.Version, UUID: gpu.UUID, Restore: cmp.Or(n.settings.Default, found)}
+		r = &record{Version: rundir.Version, UUID: gpu.UUID, Restore: n.settings.Default.Or(found)}
 	}
 	if unfenced {
 		r.Index = &gpu.Index

@@ -129,9 +129,9 @@ func TestHungGPUHoldsUpNoOther(t *testing.T) {
 	assert.EqualError(t, errors.Join(s.end()...), "cannot restore /dev/nvidia0 to exclusive: the driver did not answer within 1s")
 	assert.Equal(t, "SE", h.modes())
 
-	failures, _, rest := h.node().Mend(2)
-	assert.Empty(t, failures, "another job's epilog does not wait for it")
-	assert.Nil(t, rest, "and leaves it to the call that holds its lock")
+	epilog := h.node().EndJob(2)
+	assert.Empty(t, epilog.Failures, "another job's epilog does not wait for it")
+	assert.Nil(t, epilog.Background, "and leaves it to the call that holds its lock")
 }
 
 func TestOnlyASiteThatDrainsWaitsForAnotherJobsHungRestore(t *testing.T) {
@@ -144,9 +144,9 @@ func TestOnlyASiteThatDrainsWaitsForAnotherJobsHungRestore(t *testing.T) {
 		require.NoError(t, err)
 		require.NoError(t, os.WriteFile(h.path("gpu0"), bytes.Replace(record, []byte(`"confirmed":"shared",`), nil, 1), 0o600))
 		h.failOn("SetMode", hang)
-		_, drain, rest := h.node().Mend(2)
-		assert.Equal(t, drains, drain)
-		assert.Equal(t, drains, rest == nil)
+		epilog := h.node().EndJob(2)
+		assert.Equal(t, drains, epilog.Drain)
+		assert.Equal(t, drains, epilog.Background == nil)
 	}
 }
 
@@ -197,8 +197,7 @@ func TestWaitsAtAnEndStayInsideSlurmsLimits(t *testing.T) {
 	assert.ErrorContains(t, errors.Join(s.end()...), "within 0.4s")
 	failures, _ := h.epilog(1)
 	assert.ErrorContains(t, errors.Join(failures...), "locked for 0.8s")
-	start, release, mend := h.node().Deadlines()
-	assert.Equal(t, []time.Duration{3603 * time.Second, 450 * time.Millisecond, 900 * time.Millisecond}, []time.Duration{start, release, mend})
+	assert.Equal(t, cmode.Deadlines{Release: 450 * time.Millisecond, Epilog: 900 * time.Millisecond}, h.node().Deadlines())
 }
 
 func TestFailedRestoreDrainsOnlyIfTheSiteAsks(t *testing.T) {
@@ -299,4 +298,32 @@ func TestEachTaskGetsTheResultOfItsOwnGPU(t *testing.T) {
 	assert.ErrorIs(t, results[0].Err, errDriver)
 	assert.Equal(t, []string{"/dev/nvidia1"}, results[1].Paths)
 	assert.Equal(t, "ES", h.modes())
+}
+
+func TestRepairBeforeAStepChangesOnlyThatStepsGPUs(t *testing.T) {
+	for name, usable := range map[string][]int{"fenced": {1}, "unfenced": nil} {
+		h := newHost(t, "default=exclusive", 0, 1, 2)
+		dead, next := h.begin(1, 0), h.begin(2, 0)
+		_, err := dead.ask(h.node(), dead.grant("0,1,2"), nvidia.Shared)
+		require.NoError(t, err)
+		dead.die()
+		_, err = next.ask(h.node(usable...), next.grant("1"), "")
+		require.NoError(t, err)
+		assert.Equal(t, "SES", h.modes(), name)
+
+		assert.Empty(t, h.node().Repair())
+		assert.Equal(t, "EEE", h.modes(), name)
+		assert.Empty(t, h.leftovers())
+	}
+}
+
+func TestReleaseReportsEachCallOfTheDriverThatHangs(t *testing.T) {
+	for _, method := range []string{"Describe", "Mode", "SetMode"} {
+		h := newHost(t, "timeout=1", 0)
+		s := h.begin(1, 0)
+		require.NoError(t, s.claim(nvidia.Shared, 0))
+		h.failOn(method, hang)
+		assert.ErrorContains(t, errors.Join(s.end()...), "the driver did not answer within 1s", method)
+		assert.FileExists(t, h.path("gpu0"), method)
+	}
 }

@@ -13,6 +13,7 @@ import (
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/nvidia"
+	"gpu_cmode/internal/slurmconf"
 )
 
 // startMPS runs a step with mps whose daemon has a record, but no process.
@@ -109,4 +110,23 @@ func TestSweepKeepsTheRecordOfADaemonThatWasNotStopped(t *testing.T) {
 	require.NoError(t, other.claim(nvidia.Shared, 1))
 	require.Empty(t, other.end())
 	assert.FileExists(t, h.path("steps/"+s.folder+"/mps0"))
+}
+
+func TestTaskWithMPSNeverRunsWithoutADaemon(t *testing.T) {
+	for name, harm := range map[string]func(*host) (usable []int){
+		"a MIG instance":        func(h *host) []int { h.driver.GPUs[0].MIG = true; return []int{0} },
+		"MIG, and no fence":     func(h *host) []int { h.driver.GPUs[1].MIG = true; return nil },
+		"the driver refuses it": func(h *host) []int { h.failOn("Mode", lost); return []int{0} },
+		"two vendors, and no fence": func(h *host) []int {
+			h.slurm = slurmconf.Node{Listed: true, Gres: "gpu:4"}
+			require.NoError(t, os.WriteFile(h.root+"/dev/kfd", nil, 0o666))
+			return nil
+		},
+	} {
+		h := newHost(t, "", 0, 1)
+		s := h.begin(1, 0)
+		result := s.launch(h.node(harm(h)...), s.grant("0"), config.Request{Mode: nvidia.Exclusive, MPS: true})[0]
+		assert.ErrorContains(t, result.Err, "to mps: ", name)
+		s.die()
+	}
 }

@@ -191,9 +191,9 @@ func (s *step) launch(worker *cmode.Node, grant cmode.Grant, request config.Requ
 }
 
 // ask is launch for one task.
-func (s *step) ask(worker *cmode.Node, grant cmode.Grant, mode nvidia.Mode) (cmode.Outcome, error) {
+func (s *step) ask(worker *cmode.Node, grant cmode.Grant, mode nvidia.Mode) (cmode.Result, error) {
 	result := s.launch(worker, grant, config.Request{Mode: mode})[0]
-	return result.Outcome, result.Err
+	return result, result.Err
 }
 
 // grant is what Slurm gives the step, with this list and these variables set to 1.
@@ -231,11 +231,11 @@ func (s *step) end() []error {
 
 // epilog runs a job's epilog to its very end.
 func (h *host) epilog(job uint32) (failures []error, drain bool) {
-	failures, drain, rest := h.node().Mend(job)
-	if rest != nil {
-		rest()
+	epilog := h.node().EndJob(job)
+	if epilog.Background != nil {
+		epilog.Background()
 	}
-	return failures, drain
+	return epilog.Failures, epilog.Drain
 }
 
 var allModes = []nvidia.Mode{nvidia.Shared, nvidia.Exclusive, nvidia.Prohibited}

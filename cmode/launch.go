@@ -33,20 +33,15 @@ type Tasks interface {
 
 // Result is the answer for one task.
 type Result struct {
-	Outcome
-	Err    error          // the task must not run
-	Got    config.Request // with InForce
-	Paths  []string       // of its GPUs
-	Client *mps.Client    // if it is to use a daemon
-	Notice string         // about that daemon, for the user
+	InForce bool           // the task has a GPU in the mode
+	Warning string         // for the user, if some GPU of the task has no mode
+	Err     error          // the task must not run
+	Got     config.Request // with InForce
+	Paths   []string       // of its GPUs
+	Client  *mps.Client    // if it is to use a daemon
+	Notice  string         // about that daemon, for the user
 
 	daemon *mps.Daemon // that the task's group holds
-}
-
-// Outcome is the result of a claim that lets the task run.
-type Outcome struct {
-	InForce bool   // the task has a GPU in the mode
-	Warning string // for the user, if some GPU of the task has no mode
 }
 
 // StartTasks is the function behind promise 1. It puts each task's GPUs into the requested mode
@@ -68,7 +63,8 @@ func (n *Node) StartTasks(step Step, grant Grant, request config.Request, tasks 
 	if request.Mode == "" || (request.Weak && sharedBy != "") {
 		return n.withJobsDaemon(make([]Result, len(facts.Tasks)), step, grant, facts), false
 	}
-	if err := cmp.Or(n.dir.Check(), factsErr); err != nil {
+	dirErr := n.dir.Check()
+	if err := cmp.Or(dirErr, factsErr); err != nil {
 		return slices.Repeat([]Result{refusal(request, fence.TheGPUs, err)}, len(facts.Tasks)), false
 	}
 
@@ -151,7 +147,8 @@ func (n *Node) startGroups(ctx context.Context, choice fence.Choice, groups []gr
 	for i, g := range groups {
 		result, _ := calls[i].Wait(context.Background()) // startGroup keeps to ctx itself
 		for _, task := range g.tasks {
-			if results[task] = result; result.daemon != nil {
+			results[task] = result
+			if result.daemon != nil {
 				results[task].Client = result.daemon.Client(choice.Tasks[task].GPUs)
 			}
 		}
@@ -199,5 +196,5 @@ func refusal(request config.Request, subject string, err error) Result {
 	case request.Weak:
 		return Result{}
 	}
-	return Result{Outcome: Outcome{Warning: fmt.Sprintf("mode %s is not set: %v", request, err)}}
+	return Result{Warning: fmt.Sprintf("mode %s is not set: %v", request, err)}
 }

@@ -51,14 +51,17 @@ func (l limit) start() (ctx context.Context, stop func()) {
 	return timed.Limit(l.work, lateError(l.work))
 }
 
-// startOvertime lends part of the grace to GPUs that have had to wait for one that hangs.
+// startOvertime is for when a GPU that hangs has used up the timeout. The other GPUs get a little more time.
 func (l limit) startOvertime() (ctx context.Context, stop func()) {
 	return timed.Limit(min(l.work/10, l.grace*2/3), lateError(l.work))
 }
 
-// Deadlines returns how long a hook should wait for a launch, Release and Mend.
-func (n *Node) Deadlines() (start, release, mend time.Duration) {
-	return n.limits.full.deadline(), n.limits.end.deadline(), n.limits.epilog.deadline()
+// Deadlines says how long each hook should wait for its worker.
+type Deadlines struct{ Release, Epilog time.Duration }
+
+// Deadlines returns this node's. A launch tells its tasks their own.
+func (n *Node) Deadlines() Deadlines {
+	return Deadlines{Release: n.limits.end.deadline(), Epilog: n.limits.epilog.deadline()}
 }
 
 type lateError time.Duration

@@ -14,4 +14,5 @@ func TestOnlyAStepWithTasksGetsTheWholeTimeout(t *testing.T) {
 	for id, want := range map[uint32]time.Duration{0: time.Hour, batchStep: time.Hour, externStep: 24 * time.Second} {
 		assert.Equal(t, want, limits.ofLaunch(Step{ID: id}).work)
 	}
+	assert.Equal(t, time.Hour+3*time.Second, limits.ofLaunch(Step{}).deadline())
 }

@@ -1,7 +1,6 @@
 package cmode_test
 
 import (
-	"cmp"
 	"errors"
 	"flag"
 	"fmt"
@@ -13,6 +12,7 @@ import (
 	"pgregory.net/rapid"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/nvidia"
 )
 
@@ -258,7 +258,7 @@ func (m *machine) round(t *rapid.T) {
 func (m *machine) meddle(t *rapid.T) {
 	j := rapid.SampledFrom(m.jobs).Draw(t, "job")
 	gpu := rapid.SampledFrom(j.gpus).Draw(t, "GPU")
-	if m.settings.Default == "" && j.expected(gpu, "") == "" {
+	if m.settings.Default == config.Previous && j.expected(gpu, "") == "" {
 		t.Skip("under default=previous, any mode is right for an idle GPU")
 	}
 	m.driver.Poke(gpu, rapid.SampledFrom(allModes).Draw(t, "mode"))
@@ -291,7 +291,7 @@ func (m *machine) repair(t *rapid.T) {
 	for gpu, card := range m.driver.GPUs {
 		_, err := os.Stat(m.path(fmt.Sprint("gpu", gpu)))
 		recorded := err == nil && !card.MIG
-		if m.settings.Default == "" && (!recorded || card != old[gpu]) {
+		if m.settings.Default == config.Previous && (!recorded || card != old[gpu]) {
 			m.restore[gpu] = nvidia.Shared
 		}
 		m.unmended[gpu], m.meddled[gpu] = recorded, !recorded
@@ -344,7 +344,7 @@ func TestEachGPUHasItsInnermostLiveClaimsModeOrIsMendedByTheNextEpilog(outer *te
 			m.jobs = append(m.jobs, &job{gpus: gpus})
 		}
 		for gpu := range gpuCount {
-			m.restore[gpu] = cmp.Or(m.settings.Default, rapid.SampledFrom(allModes).Draw(t, "mode before"))
+			m.restore[gpu] = m.settings.Default.Or(rapid.SampledFrom(allModes).Draw(t, "mode before"))
 			m.driver.Poke(gpu, m.restore[gpu])
 		}
 		t.Repeat(map[string]func(*rapid.T){

@@ -43,13 +43,18 @@ func (n *Node) Release(step Step) (failures []error) {
 	return slices.Concat(failures, deaths, notStopped, n.startRestoring(gpus)(ctx))
 }
 
-// Mend is a job's epilog: it stops that job's MPS daemons, or with job 0 those of any, and puts
-// back every GPU that has a dead claim, whoever's it was.
-// It returns an error for each GPU that it could not, and says whether to drain the node.
-//
-// Where the driver last hung over another job's claim, Mend tries again but does not wait.
-// Then background is not nil, and the caller calls it once the job no longer waits for the caller.
-func (n *Node) Mend(job uint32) (failures []error, drain bool, background func()) {
+// Epilog is the result of EndJob.
+type Epilog struct {
+	Failures []error // one for each GPU or daemon that is left
+	Drain    bool
+	// Background, if not nil, waits for GPUs on which the driver last hung over another job's claim.
+	// Call it once the job no longer waits for this process.
+	Background func()
+}
+
+// EndJob is a job's epilog. It stops that job's MPS daemons, and puts back every GPU that has a
+// dead claim of any job.
+func (n *Node) EndJob(job uint32) (e Epilog) {
 	ctx, stop := n.limits.epilog.start()
 	defer stop()
 	devices, err := n.records.devices()
@@ -57,15 +62,15 @@ func (n *Node) Mend(job uint32) (failures []error, drain bool, background func()
 		err = n.Notes.remove(job)
 	}
 	if err != nil {
-		return []error{err}, false, nil
+		return Epilog{Failures: []error{err}}
 	}
-	failures = n.daemons.Mend(n.daemons.LeftAfter(job))
+	e.Failures = n.daemons.Mend(n.daemons.LeftAfter(job))
 
 	var now, later []selected
 	for _, device := range devices {
 		r, err := n.records.load(device)
 		if err != nil {
-			failures = append(failures, err)
+			e.Failures = append(e.Failures, err)
 		}
 		_, dead := n.steps.split(r)
 		if len(dead) == 0 {
@@ -84,14 +89,15 @@ func (n *Node) Mend(job uint32) (failures []error, drain bool, background func()
 	}
 	if len(later) > 0 {
 		wait := n.startRestoring(later)
-		background = func() {
+		e.Background = func() {
 			ctx, stop := n.limits.full.start()
 			defer stop()
 			wait(ctx)
 		}
 	}
-	failures = append(failures, n.startRestoring(now)(ctx)...)
-	return failures, n.settings.Drain && len(failures) > 0, background
+	e.Failures = append(e.Failures, n.startRestoring(now)(ctx)...)
+	e.Drain = n.settings.Drain && len(e.Failures) > 0
+	return e
 }
 
 // repairBefore puts back what earlier steps have left on the GPUs of a step that claims none.

@@ -9,12 +9,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
 	"gpu_cmode/internal/timed"
 )
 
-// selected is a GPU that Release, Mend or the repair before a step wants put back.
+// selected is a GPU that Release, EndJob or the repair before a step wants put back.
 type selected struct {
 	device int
 	want   nvidia.Mode // when it was selected; only for messages
@@ -53,11 +54,11 @@ func (n *Node) reset(card nvidia.GPU) error {
 	if err != nil && !errors.Is(err, unix.ENOSPC) { // with no room for its lock, nobody has claimed the GPU
 		return err
 	}
-	if r == nil && (card.MIG || n.settings.Default == "") {
+	if r == nil && (card.MIG || n.settings.Default == config.Previous) {
 		return nil
 	}
 	r = cmp.Or(r, &record{UUID: card.UUID})
-	r.Restore = cmp.Or(n.settings.Default, r.Restore)
+	r.Restore = n.settings.Default.Or(r.Restore)
 	return n.putBack(card.Device, r)
 }
 
@@ -66,20 +67,22 @@ func (n *Node) putBack(device int, r *record) error {
 	var card nvidia.GPU
 	var void bool
 	err := n.attempt(device, r, func() (err error) {
-		if card, err = n.cards.at(device, n.guessIndex(device, r)); err == nil {
-			void, err = n.dropIfVoid(r, card)
+		card, err = n.cards.at(device, n.guessIndex(device, r))
+		if err != nil {
+			return err
 		}
+		void, err = n.dropIfVoid(r, card)
 		return err
 	})
 	switch {
 	case err != nil:
 		return err
-	case void && (card.MIG || n.settings.Default == ""):
+	case void && (card.MIG || n.settings.Default == config.Previous):
 		r.Claims = nil
 		return n.records.store(device, r)
 	case void:
 		// The dead claims stay until the change has worked, so that an epilog would try again.
-		r.UUID, r.Restore, r.Index = card.UUID, n.settings.Default, nil
+		r.UUID, r.Restore, r.Index = card.UUID, nvidia.Mode(n.settings.Default), nil
 	}
 	return n.settle(device, r, "reset")
 }

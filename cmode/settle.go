@@ -21,10 +21,11 @@ func (n *Node) settle(device int, r *record, why string) error {
 		want := r.wanted(live)
 		if confirmed == want {
 			r.Claims, r.Confirmed = live, confirmed
-			if err := n.records.store(device, r); len(live) == 0 {
-				return err
+			err := n.records.store(device, r)
+			if len(live) > 0 {
+				return nil // the mode is right, and the release of a live claim writes the record again
 			}
-			return nil
+			return err
 		}
 		if len(dead) > 0 {
 			why = "end of " + dead[len(dead)-1].String()

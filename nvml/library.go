@@ -47,7 +47,7 @@ func (d *Driver) start() error {
 			return trusted.LoadError{Cause: err}
 		}
 	}
-	ret := nv.Init()
+	ret := d.lib.Init()
 	if ret == nv.ERROR_DRIVER_NOT_LOADED {
 		return fmt.Errorf("%w: %w", ErrNoDriver, failure("nvmlInit", ret))
 	}
@@ -61,10 +61,11 @@ func (d *Driver) open() error {
 	if err != nil {
 		return err
 	}
-	d.lib = dl.New(cmp.Or(path, library), dl.RTLD_LAZY|dl.RTLD_GLOBAL)
-	if err := d.lib.Open(); err != nil {
+	file := dl.New(cmp.Or(path, library), dl.RTLD_LAZY|dl.RTLD_GLOBAL)
+	if err := file.Open(); err != nil {
 		return fmt.Errorf("%w: %w; if it is installed elsewhere, give its folder as nvidia_path= in plugstack.conf", ErrNoDriver, err)
 	}
+	d.lib, d.lookup = nv.New(), file.Lookup
 	for _, symbol := range required {
 		if err := d.need(symbol); err != nil {
 			return err
@@ -77,14 +78,17 @@ func (d *Driver) open() error {
 func (d *Driver) Stop() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.started && d.calls.Load() == 0 && nv.Shutdown() == nv.SUCCESS {
+	if !d.started || d.calls.Load() > 0 {
+		return
+	}
+	if ret := d.lib.Shutdown(); ret == nv.SUCCESS {
 		d.started = false
 		d.handles.Clear()
 	}
 }
 
 func (d *Driver) need(symbol string) error {
-	if d.lib.Lookup(symbol) != nil {
+	if d.lookup(symbol) != nil {
 		return fmt.Errorf("%s lacks %s: update the NVIDIA driver", library, symbol)
 	}
 	return nil

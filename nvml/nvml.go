@@ -10,7 +10,6 @@ import (
 
 	"gpu_cmode/internal/nvidia"
 
-	"github.com/NVIDIA/go-nvml/pkg/dl"
 	nv "github.com/NVIDIA/go-nvml/pkg/nvml"
 )
 
@@ -26,7 +25,8 @@ type Driver struct {
 	Folders []string // to look for the library in, before the system's
 
 	mu      sync.Mutex
-	lib     *dl.DynamicLibrary
+	lib     nv.Interface // nil until the library is open
+	lookup  func(symbol string) error
 	started bool
 	err     error
 	calls   atomic.Int32
@@ -41,7 +41,7 @@ func (d *Driver) Count() (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	count, ret := nv.DeviceGetCount()
+	count, ret := d.lib.DeviceGetCount()
 	return count, failure("nvmlDeviceGetCount", ret)
 }
 
@@ -52,7 +52,7 @@ func (d *Driver) Describe(index int) (gpu nvidia.GPU, err error) {
 	if err != nil {
 		return gpu, err
 	}
-	device, ret := nv.DeviceGetHandleByIndex(index)
+	device, ret := d.lib.DeviceGetHandleByIndex(index)
 	if ret == nv.ERROR_NO_PERMISSION {
 		return gpu, nvidia.ErrFenced
 	} else if ret != nv.SUCCESS {

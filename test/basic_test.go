@@ -1,7 +1,6 @@
 package test
 
 import (
-	"cmp"
 	"slices"
 	"strings"
 	"testing"
@@ -67,7 +66,7 @@ func TestHelpNamesTheSiteDefault(t *testing.T) {
 		settings, err := config.Parse(strings.Split(args, " "))
 		require.NoError(t, err)
 		if !strings.HasPrefix(ending, "depends") {
-			require.Contains(t, ending, cmp.Or(string(settings.Default), "previous"))
+			require.Contains(t, ending, string(settings.Default))
 		}
 		modes := strings.Join(slices.DeleteFunc([]string{"shared", "exclusive", "prohibited", "mps"}, func(mode string) bool {
 			_, err := settings.Request(mode)

@@ -34,15 +34,24 @@ func (c *checker) siteFault(format string, args ...any) {
 
 func warn(format string, args ...any) { complain("warning: " + fmt.Sprintf(format, args...)) }
 
-func check(o options) (faults []error) {
-	for _, fault := range findFaults(o) {
-		if o.nodeOnly && errors.As(fault, &siteFault{}) {
-			warn("%v", fault)
+func check(o options) []error {
+	failures, warnings := verdict(findFaults(o), o.nodeOnly)
+	for _, warning := range warnings {
+		warn("%v", warning)
+	}
+	return failures
+}
+
+// verdict says which faults fail the check. A health check must not drain every node for one typo.
+func verdict(faults []error, nodeOnly bool) (failures, warnings []error) {
+	for _, fault := range faults {
+		if nodeOnly && errors.As(fault, &siteFault{}) {
+			warnings = append(warnings, fault)
 		} else {
-			faults = append(faults, fault)
+			failures = append(failures, fault)
 		}
 	}
-	return faults
+	return failures, warnings
 }
 
 // patientTimeout keeps a timeout= that is too short from making a healthy driver look hung.

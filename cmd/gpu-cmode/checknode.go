@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -71,7 +70,7 @@ func (c *checker) checkNode(settings config.Settings) {
 	if !c.node.Constrained {
 		warn("ConstrainDevices is off, so only Slurm's list says which GPUs are a job's: set TaskPlugin=task/cgroup, and ConstrainDevices=yes in cgroup.conf")
 	}
-	if c.node.Listed && c.node.Count("shard") > 0 && cmp.Or(settings.Default, nvidia.Shared) != nvidia.Shared {
+	if c.node.Listed && c.node.Count("shard") > 0 && settings.Default.Or(nvidia.Shared) != nvidia.Shared {
 		warn("%s has shards, but its GPUs default to %s, so jobs cannot share them: add node_default=shared:%[1]s", c.name, settings.Default)
 	}
 	if c.node.NoConsume() {

@@ -115,10 +115,5 @@ func reset(o options) []error {
 // resetKeptOut only undoes what jobs have left from before the node was taken out.
 func resetKeptOut(h host) []error {
 	fmt.Println(h.name, "allows no mode, so its GPUs get no default")
-	const noJob = 0
-	failures, _, background := h.Mend(noJob)
-	if background != nil {
-		background()
-	}
-	return failures
+	return h.Repair()
 }

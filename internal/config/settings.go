@@ -17,9 +17,23 @@ import (
 
 const maxTimeout = time.Hour
 
+// Default is the mode that a GPU returns to, or Previous.
+type Default string
+
+// Previous stands for the mode that the GPU had before its first claim.
+const Previous Default = "previous"
+
+// Or returns the mode to restore on a GPU that was found in the given mode.
+func (d Default) Or(previous nvidia.Mode) nvidia.Mode {
+	if d == Previous {
+		return previous
+	}
+	return nvidia.Mode(d)
+}
+
 // Settings are the site's arguments in plugstack.conf.
 type Settings struct {
-	Default nvidia.Mode   // the mode to restore; empty for the one found before the first claim
+	Default Default
 	Timeout time.Duration // for one hook's or command's work with the driver
 	Drain   bool          // whether a GPU that cannot be restored drains its node
 
@@ -28,9 +42,9 @@ type Settings struct {
 
 	allow      []string
 	nodeAllows []nodeAllow
-	allowOn    map[string][]string    // by node, from nodeAllows
-	nodes      map[string]nvidia.Mode // from node_default=
-	named      int                    // how many nodes the arguments have listed
+	allowOn    map[string][]string // by node, from nodeAllows
+	nodes      map[string]Default  // from node_default=
+	named      int                 // how many nodes the arguments have listed
 
 	node string // the one that OnNode has named
 }
@@ -39,8 +53,8 @@ type Settings struct {
 // ones over the defaults: a typo must not keep a running job's GPU from being restored.
 func Parse(args []string) (Settings, error) {
 	s := Settings{
-		Default: nvidia.Exclusive, Timeout: 30 * time.Second, allow: modeNames,
-		Partitions: map[string]nvidia.Mode{}, nodes: map[string]nvidia.Mode{}, allowOn: map[string][]string{},
+		Default: Default(nvidia.Exclusive), Timeout: 30 * time.Second, allow: modeNames,
+		Partitions: map[string]nvidia.Mode{}, nodes: map[string]Default{}, allowOn: map[string][]string{},
 	}
 	var first error
 	seen := map[string]bool{}
@@ -51,7 +65,8 @@ func Parse(args []string) (Settings, error) {
 			// Slurm leaves the CR of a Windows line end on the last argument.
 			arg = strings.TrimSuffix(arg, "\r")
 			key, value, _ := strings.Cut(arg, "=")
-			if key = strings.ToLower(key); arg == "" || turn != turns[key] {
+			key = strings.ToLower(key)
+			if arg == "" || turn != turns[key] {
 				continue
 			}
 			err := errors.New("the key is given twice: keep one")
@@ -74,7 +89,7 @@ func (s Settings) OnNode(name string) Settings {
 	}
 	s.node = name
 	if s.KeptOut() {
-		s.Default = ""
+		s.Default = Previous
 	}
 	s.Partitions = maps.Clone(s.Partitions)
 	maps.DeleteFunc(s.Partitions, func(_ string, mode nvidia.Mode) bool { return !slices.Contains(s.allowed(), string(mode)) })
@@ -103,9 +118,12 @@ func (s *Settings) set(key, value string) error {
 	return errors.New("use default=, allow=, timeout=, drain=, node_default=, node_allow=, partition_default= or nvidia_path=, without spaces")
 }
 
-func parseDefault(text string) (mode nvidia.Mode, ok bool) {
+func parseDefault(text string) (d Default, ok bool) {
+	if strings.EqualFold(text, string(Previous)) {
+		return Previous, true
+	}
 	mode, err := parseMode(text, modeNames)
-	return mode, err == nil || strings.EqualFold(text, "previous")
+	return Default(mode), err == nil
 }
 
 func (s *Settings) setDefault(value string) error {
@@ -125,7 +143,10 @@ func (s *Settings) addNodeDefault(value string) error {
 		return usage
 	}
 	names, err := s.expand(list, usage)
-	return cmp.Or(err, assign(s.nodes, names, mode))
+	if err != nil {
+		return err
+	}
+	return assign(s.nodes, names, mode)
 }
 
 // expand returns the nodes of a hostlist, or else usage.
@@ -138,7 +159,8 @@ func (s *Settings) expand(list string, usage error) ([]string, error) {
 		if !areNames(names) {
 			return nil, usage
 		}
-		if s.named += len(names); s.named <= slurmconf.MaxNames {
+		s.named += len(names)
+		if s.named <= slurmconf.MaxNames {
 			return names, nil
 		}
 	}
@@ -167,7 +189,7 @@ func areNames(names []string) bool {
 	})
 }
 
-func assign(modes map[string]nvidia.Mode, names []string, mode nvidia.Mode) error {
+func assign[M comparable](modes map[string]M, names []string, mode M) error {
 	for _, name := range names {
 		if other, ok := modes[name]; ok && other != mode {
 			return fmt.Errorf("%s already has another default: give it one", Quote(name))

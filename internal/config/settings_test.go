@@ -45,16 +45,16 @@ func TestRefusalOffersOnlyWhatTheSiteAllows(t *testing.T) {
 
 func TestArgumentsMeanWhatTheySeemTo(t *testing.T) {
 	type values struct {
-		mode    nvidia.Mode
+		mode    config.Default
 		timeout time.Duration
 		drain   bool
 	}
 	for args, want := range map[string]values{
-		"":                                      {nvidia.Exclusive, 30 * time.Second, false},
-		"Default=SHARED timeout=5 drain=true\r": {nvidia.Shared, 5 * time.Second, true},
-		"default=previous timeout=45s drain=No": {"", 45 * time.Second, false},
-		"TIMEOUT=2M drain=1 \r":                 {nvidia.Exclusive, 2 * time.Minute, true},
-		"timeout=1.5":                           {nvidia.Exclusive, 1500 * time.Millisecond, false},
+		"":                                      {"exclusive", 30 * time.Second, false},
+		"Default=SHARED timeout=5 drain=true\r": {"shared", 5 * time.Second, true},
+		"default=previous timeout=45s drain=No": {config.Previous, 45 * time.Second, false},
+		"TIMEOUT=2M drain=1 \r":                 {"exclusive", 2 * time.Minute, true},
+		"timeout=1.5":                           {"exclusive", 1500 * time.Millisecond, false},
 	} {
 		s := parse(t, args)
 		assert.Equal(t, want, values{s.Default, s.Timeout, s.Drain}, args)
@@ -102,9 +102,9 @@ func TestDefaultsKeepTheLetterCaseOfNames(t *testing.T) {
 	s := parse(t, "Node_Default=Shared:n[1,7-9],Gpu01 node_default=previous:n2 default=prohibited node_default=shared:n1 "+
 		"partition_default=SHARED:Viz,a partition_default=exclusive:viz NVIDIA_PATH=/opt/NV:/b\r")
 	for node, want := range map[string]nvidia.Mode{
-		"n1": nvidia.Shared, "n8": nvidia.Shared, "Gpu01": nvidia.Shared, "n2": "", "gpu01": nvidia.Prohibited, "n01": nvidia.Prohibited,
+		"n1": nvidia.Shared, "n8": nvidia.Shared, "Gpu01": nvidia.Shared, "n2": "previous", "gpu01": nvidia.Prohibited, "n01": nvidia.Prohibited,
 	} {
-		assert.Equal(t, want, s.OnNode(node).Default, node)
+		assert.Equal(t, string(want), string(s.OnNode(node).Default), node)
 	}
 	assert.Equal(t, map[string]nvidia.Mode{"Viz": nvidia.Shared, "a": nvidia.Shared, "viz": nvidia.Exclusive}, s.Partitions)
 	assert.Equal(t, []string{"/opt/NV", "/b"}, s.NvidiaPath)
@@ -158,9 +158,9 @@ func TestNodeHasNoDefaultThatItDoesNotAllow(t *testing.T) {
 	s := parse(t, "partition_default=shared:viz allow=none node_allow=shared:n1 node_allow=mps:n2 node_default=prohibited:n3")
 	on := func(node string) []nvidia.Mode {
 		there := s.OnNode(node)
-		return []nvidia.Mode{there.Default, there.Partitions["viz"]}
+		return []nvidia.Mode{nvidia.Mode(there.Default), there.Partitions["viz"]}
 	}
-	assert.Equal(t, []nvidia.Mode{"", ""}, on("n3"))
+	assert.Equal(t, []nvidia.Mode{"previous", ""}, on("n3"))
 	assert.Equal(t, []nvidia.Mode{nvidia.Exclusive, ""}, on("n2"))
 	assert.Equal(t, []nvidia.Mode{nvidia.Exclusive, nvidia.Shared}, on("n1"))
 }
@@ -182,7 +182,7 @@ func TestNameThatSlurmDoesNotHaveGetsAWarning(t *testing.T) {
 func TestTypoKeepsTheOtherArguments(t *testing.T) {
 	settings, err := config.Parse([]string{"timeout=soon", "default=shared"})
 	require.Error(t, err)
-	assert.Equal(t, nvidia.Shared, settings.Default)
+	assert.EqualValues(t, nvidia.Shared, settings.Default)
 	assert.Equal(t, 30*time.Second, settings.Timeout)
 }
 
@@ -214,7 +214,7 @@ func FuzzArguments(f *testing.F) {
 		if err != nil {
 			requireShortPlainLine(t, err)
 		}
-		require.Contains(t, append(allModes, ""), settings.Default)
+		require.Contains(t, allModes, settings.Default.Or(nvidia.Shared))
 		require.GreaterOrEqual(t, settings.Timeout, time.Second)
 		require.LessOrEqual(t, settings.Timeout, time.Hour)
 	})

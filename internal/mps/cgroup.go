@@ -99,7 +99,8 @@ func (d Daemon) removeCgroups() (first error) {
 		if c.Controller == "" {
 			top = filepath.Dir(job)
 		}
-		first = cmp.Or(first, ignoreMissing(os.Remove(filepath.Join(job, d.leafName()))))
+		err := os.Remove(filepath.Join(job, d.leafName()))
+		first = cmp.Or(first, ignoreMissing(err))
 		removeIfEmpty(job, top)
 	}
 	return first
@@ -113,7 +114,7 @@ func removeIfEmpty(job, top string) {
 	}
 	if lock, err := os.Open(top); err == nil {
 		defer func() { _ = lock.Close() }()
-		if unix.Flock(int(lock.Fd()), unix.LOCK_EX) == nil {
+		if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX); err == nil {
 			_ = unix.Rmdir(job)
 		}
 	}

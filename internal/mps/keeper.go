@@ -90,7 +90,8 @@ func (k *Keeper) held(steps []string, devices []int) (all Holds, first error) {
 func (k *Keeper) copiesIn(steps []string) (all []Daemon, first error) {
 	for _, step := range steps {
 		copies, err := List(k.Dir.Step(step))
-		if all = append(all, copies...); err != nil && k.IsLive(step) {
+		all = append(all, copies...)
+		if err != nil && k.IsLive(step) {
 			first = cmp.Or(first, err)
 		}
 	}

@@ -156,7 +156,7 @@ func TestOnlyItsOwnJobAndGPUWaitForADaemonThatIsLeft(t *testing.T) {
 
 	n.end("7.0.a")
 	left := []string{"7.0.a"}
-	assert.Equal(t, [][]string{left, left, left}, [][]string{on(0), n.LeftAfter(7), n.LeftAfter(0)})
+	assert.Equal(t, [][]string{left, left}, [][]string{on(0), n.LeftAfter(7)})
 	assert.Empty(t, append(on(1), n.LeftAfter(8)...))
 	assert.ErrorContains(t, n.Status(0, time.Minute).Err, "has outlived its steps")
 	assert.NoError(t, n.Status(1, time.Minute).Err)

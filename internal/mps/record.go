@@ -56,7 +56,8 @@ func List(dir string) (daemons []Daemon, first error) {
 	devices, first := rundir.Numbered(dir, "mps")
 	for _, device := range devices {
 		d, err := read(dir, device)
-		if first = cmp.Or(first, err); d != nil {
+		first = cmp.Or(first, err)
+		if d != nil {
 			daemons = append(daemons, *d)
 		}
 	}

@@ -25,12 +25,12 @@ func (k *Keeper) LeftOn(wanted func(nvidia.GPU) bool) []string {
 	})
 }
 
-// LeftAfter returns the ended steps that a job's epilog releases; job 0 stands for every job. It leaves out
-// another job's daemon that still runs. That job's epilog will stop it, or has failed to, and we would only wait.
+// LeftAfter returns the ended steps that a job's epilog releases. It leaves out another job's daemon
+// that still runs. That job's epilog will stop it, or has failed to, and we would only wait.
 func (k *Keeper) LeftAfter(job uint32) []string {
 	return slices.DeleteFunc(k.ended(), func(step string) bool {
 		copies, _ := List(k.Dir.Step(step))
-		return slices.ContainsFunc(copies, func(d Daemon) bool { return job != 0 && d.Job() != job && d.hasProcesses() })
+		return slices.ContainsFunc(copies, func(d Daemon) bool { return d.Job() != job && d.hasProcesses() })
 	})
 }
 
@@ -40,7 +40,8 @@ func (k *Keeper) Release(steps []string) (deaths, failures []error) {
 	for _, step := range slices.Compact(slices.Sorted(slices.Values(steps))) {
 		if k.Dir.Check() == nil {
 			recorded, err := List(k.Dir.Step(step))
-			if copies = append(copies, recorded...); err != nil {
+			copies = append(copies, recorded...)
+			if err != nil {
 				failures = append(failures, err)
 			}
 		}
@@ -131,7 +132,8 @@ func (k *Keeper) stop(limit time.Duration, d Daemon, copies []Daemon) error {
 
 func removeRecords(copies []Daemon) (first error) {
 	for _, copied := range copies {
-		first = cmp.Or(first, copied.RemoveRecord())
+		err := copied.RemoveRecord()
+		first = cmp.Or(first, err)
 	}
 	return first
 }

@@ -19,7 +19,8 @@ func (d Daemon) removeDirectory(dir *directory) error {
 	nameErr := d.removeName(dir.shm)
 	done := make(chan error)
 	crash.Go(func() { done <- d.emptyAsUser(dir.fd(), pipesName, logsName) })
-	first := cmp.Or(nameErr, <-done)
+	emptyErr := <-done
+	first := cmp.Or(nameErr, emptyErr)
 	remove := func(parent int, name string, flags int) {
 		err := unix.Unlinkat(parent, name, flags)
 		first = cmp.Or(first, ignoreMissing(err))

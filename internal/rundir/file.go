@@ -88,7 +88,9 @@ func Write(path string, content Content) error {
 		return err
 	}
 	_, err = file.Write(append(data, '\n'))
-	if err = cmp.Or(err, file.Close()); err == nil {
+	closeErr := file.Close()
+	err = cmp.Or(err, closeErr)
+	if err == nil {
 		err = os.Rename(path+".new", path)
 	}
 	if err != nil {

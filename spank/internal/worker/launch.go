@@ -55,9 +55,8 @@ func (s *stepWorker) claimForTasks(tasks waitingTasks) (results []cmode.Result, 
 // passLock leaves the step's lock unread in slurmstepd's socket. There it lasts until the
 // release or slurmstepd's death, whatever becomes of us.
 func (s *stepWorker) passLock(lock *os.File) error {
-	_, release, _ := s.gpus.Deadlines()
 	s.locked.Store(true)
-	return s.channel.send(deadlineLine(release), int(lock.Fd()))
+	return s.channel.send(deadlineLine(s.gpus.Deadlines().Release), int(lock.Fd()))
 }
 
 // warnings returns what a task's user should hear, once for all the tasks on this node.

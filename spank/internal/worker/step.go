@@ -174,8 +174,7 @@ func (s *stepWorker) release(hook *reply) {
 		return
 	}
 	if s.locked.Load() {
-		_, deadline, _ := s.gpus.Deadlines()
-		hook.deadline(deadline)
+		hook.deadline(s.gpus.Deadlines().Release)
 		failures := s.gpus.Release(s.step)
 		s.journal.toHook(hook)
 		hook.report(failures...)

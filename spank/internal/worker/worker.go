@@ -64,7 +64,8 @@ type host struct {
 func (w worker) openHost(log func(text string)) host {
 	h := host{slurm: slurmconf.Node{StepLimit: usualStepLimit}}
 	conf, err := slurmconf.Load(w.env["SLURM_CONF"])
-	if h.confErr = err; err == nil {
+	h.confErr = err
+	if err == nil {
 		h.slurm = conf.Node(w.node)
 	}
 	h.gpus = cmode.NewNode(w.root, w.settings, h.slurm, w.driver, log)
@@ -74,18 +75,18 @@ func (w worker) openHost(log func(text string)) host {
 // answerHook does the work of a worker that does one thing on a node and exits.
 func (w worker) answerHook(hook *reply) {
 	h := w.openHost(hook.log)
-	_, release, mend := h.gpus.Deadlines()
+	deadlines := h.gpus.Deadlines()
 	switch w.verb {
 	case "prolog":
-		hook.deadline(mend)
+		hook.deadline(deadlines.Epilog)
 		hook.report(w.prolog(h, hook))
 		hook.verdict(true)
 	case "release":
-		hook.deadline(release)
+		hook.deadline(deadlines.Release)
 		hook.report(h.gpus.Release(w.step)...)
 		hook.verdict(true)
 	case "epilog":
-		hook.deadline(mend)
+		hook.deadline(deadlines.Epilog)
 		w.epilog(h, hook)
 	default:
 		hook.verdict(hook.report(fmt.Errorf("cannot understand the hook: unknown verb %.20q", w.verb)))
@@ -118,14 +119,14 @@ func (w worker) prolog(h host, hook *reply) error {
 
 // epilog is the only hook whose verdict can drain the node.
 func (w worker) epilog(h host, hook *reply) {
-	failures, drain, background := h.gpus.Mend(w.step.Job)
-	hook.report(failures...)
-	if drain || background == nil {
-		hook.verdict(!drain)
+	result := h.gpus.EndJob(w.step.Job)
+	hook.report(result.Failures...)
+	if result.Drain || result.Background == nil {
+		hook.verdict(!result.Drain)
 		return
 	}
 	hook.detach()
-	background()
+	result.Background()
 }
 
 func (w worker) noJobWideMode(err error) error {
