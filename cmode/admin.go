@@ -110,7 +110,7 @@ func (n *Node) Reset() ([]Status, error) {
 		return nil, err
 	}
 	defer n.sweep()
-	failures := n.daemons.Mend(n.steps.ended())
+	failures := n.daemons.Repair(n.steps.ended())
 	gpus, err := n.eachGPU(func(card nvidia.GPU) Status { return Status{Fault: n.reset(card)} })
 	return gpus, cmp.Or(err, errors.Join(failures...))
 }
@@ -123,7 +123,7 @@ func (n *Node) Repair() (failures []error) {
 	if err != nil {
 		return []error{err}
 	}
-	failures = n.daemons.Mend(n.steps.ended())
+	failures = n.daemons.Repair(n.steps.ended())
 	var gpus []selected
 	for _, device := range devices {
 		r, err := n.records.load(device)

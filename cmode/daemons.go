@@ -20,7 +20,7 @@ func (n *Node) findDaemons(req stepRequest, g group) (mps.Holds, error) {
 			return nil, err
 		}
 	}
-	if failures := n.daemons.Mend(n.daemons.LeftOn(func(gpu nvidia.GPU) bool { return slices.Contains(devices, gpu.Device) })); failures != nil {
+	if failures := n.daemons.Repair(n.daemons.LeftOn(func(gpu nvidia.GPU) bool { return slices.Contains(devices, gpu.Device) })); failures != nil {
 		return nil, failures[0]
 	}
 	return n.daemons.Of(req.step.Job, devices)

@@ -113,19 +113,22 @@ func TestSweepKeepsTheRecordOfADaemonThatWasNotStopped(t *testing.T) {
 }
 
 func TestTaskWithMPSNeverRunsWithoutADaemon(t *testing.T) {
-	for name, harm := range map[string]func(*host) (usable []int){
-		"a MIG instance":        func(h *host) []int { h.driver.GPUs[0].MIG = true; return []int{0} },
-		"MIG, and no fence":     func(h *host) []int { h.driver.GPUs[1].MIG = true; return nil },
-		"the driver refuses it": func(h *host) []int { h.failOn("Mode", lost); return []int{0} },
-		"two vendors, and no fence": func(h *host) []int {
+	for name, c := range map[string]struct {
+		usable []int
+		harm   func(*host)
+	}{
+		"a MIG instance":        {[]int{0}, func(h *host) { h.driver.GPUs[0].MIG = true }},
+		"MIG, and no fence":     {nil, func(h *host) { h.driver.GPUs[1].MIG = true }},
+		"the driver refuses it": {[]int{0}, func(h *host) { h.failOn("Mode", lost) }},
+		"two vendors, and no fence": {nil, func(h *host) {
 			h.slurm = slurmconf.Node{Listed: true, Gres: "gpu:4"}
 			require.NoError(t, os.WriteFile(h.root+"/dev/kfd", nil, 0o666))
-			return nil
-		},
+		}},
 	} {
 		h := newHost(t, "", 0, 1)
+		c.harm(h)
 		s := h.begin(1, 0)
-		result := s.launch(h.node(harm(h)...), s.grant("0"), config.Request{Mode: nvidia.Exclusive, MPS: true})[0]
+		result := s.launch(h.node(c.usable...), s.grant("0"), config.Request{Mode: nvidia.Exclusive, MPS: true})[0]
 		assert.ErrorContains(t, result.Err, "to mps: ", name)
 		s.die()
 	}

@@ -45,8 +45,8 @@ func (c *cards) list(ctx context.Context) (nvidia.GPUs, error) {
 	return gpus, nil
 }
 
-// guessPatience is how long one GPU may take to wake, before we look among the others.
-const guessPatience = 4 * time.Second
+// guessTimeout is how long one GPU may take to wake, before we look among the others.
+const guessTimeout = 4 * time.Second
 
 // at returns the card that the driver has at a device. The driver goes by index, and wakes
 // each GPU that it is asked about. So we ask about the others only if the guess is wrong or
@@ -73,7 +73,7 @@ func (c *cards) at(device, guess int) (nvidia.GPU, error) {
 	ask(min(guess, max(count-1, 0)))
 
 	err = fence.ErrNoSuchGPU
-	patience := time.After(guessPatience)
+	timeout := time.After(guessTimeout)
 	for heard := 0; heard < count; {
 		select {
 		case a := <-answers:
@@ -84,7 +84,7 @@ func (c *cards) at(device, guess int) (nvidia.GPU, error) {
 			if a.err != nil && !errors.Is(a.err, nvidia.ErrFenced) {
 				err = a.err
 			}
-		case <-patience:
+		case <-timeout:
 		}
 		for index := range count {
 			ask(index)

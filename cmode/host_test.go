@@ -23,7 +23,7 @@ import (
 	"gpu_cmode/nvml/mock"
 )
 
-// host is a node in a temporary folder. It plays slurmstepd's part and the kernel's fence.
+// host is a node in a temporary directory. It plays slurmstepd's part and the kernel's fence.
 type host struct {
 	t        require.TestingT
 	root     string

@@ -15,7 +15,7 @@ type steps struct {
 	memory memory
 }
 
-// prefix starts the name of each folder that the step has had.
+// prefix starts the name of each directory that the step has had.
 func (s Step) prefix() string { return fmt.Sprintf("%d.%s.", s.Job, s.Name()) }
 
 // begin makes the step's directory, and leaves its lock with slurmstepd.
@@ -28,7 +28,7 @@ func (s *steps) begin(step Step, tasks Tasks) (name string, err error) {
 }
 
 // isLive reports whether a step's claims count. A step that this process is releasing is live
-// for all others until that is done, so they never take an ordinary release for something to mend.
+// for all others until that is done, so they never take an ordinary release for something to repair.
 func (s *steps) isLive(folder string) bool {
 	if s.memory.isEnding(folder) {
 		return false
@@ -54,11 +54,11 @@ func (s *steps) split(r *record) (live, dead []claim) {
 	return live, dead
 }
 
-// ended returns the folders of the steps that have ended.
+// ended returns the directories of the steps that have ended.
 func (s *steps) ended() []string { return slices.DeleteFunc(s.dir.Steps(), s.isLive) }
 
-// sweep removes the folders of ended steps that have left no claim and no daemon. One that
-// stays is how a hook knows, without starting a worker, that there is something to mend.
+// sweep removes the directories of ended steps that have left no claim and no daemon. One that
+// stays is how a hook knows, without starting a worker, that there is something to repair.
 func (n *Node) sweep() {
 	ended := n.steps.ended()
 	devices, err := n.records.devices()

@@ -13,7 +13,7 @@ type memory struct {
 	mu      sync.Mutex
 	ending  string // the prefix of the step that it is releasing, if any
 	gpus    map[int]remembered
-	folders map[string]*os.File // of the other claims: a lock can be tested after its folder's removal
+	folders map[string]*os.File // of the other claims: a lock can be tested after its directory's removal
 }
 
 // remembered is a GPU's record as this process wrote it.
@@ -51,7 +51,7 @@ func (n *Node) writeClaim(device int, r *record, ours claim) error {
 	m.gpus[device] = remembered{*r, ours}
 	for _, c := range r.Claims {
 		if c.Folder != ours.Folder && m.folders[c.Folder] == nil {
-			m.folders[c.Folder], _ = n.dir.OpenStep(c.Folder) // without it, the folder's name must do
+			m.folders[c.Folder], _ = n.dir.OpenStep(c.Folder) // without it, the directory's name must do
 		}
 	}
 	return nil

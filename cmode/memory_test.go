@@ -111,7 +111,7 @@ func TestRepairAndClaimShareOneTimeout(t *testing.T) {
 	h.failOn("Mode", func() error { time.Sleep(time.Until(wakes)); return nil })
 	_, err := shard.ask(h.node(0), shard.grant("0", "SLURM_SHARDS_ON_NODE"), nvidia.Shared)
 	assert.ErrorContains(t, err, "the driver did not answer within 1s")
-	time.Sleep(time.Until(wakes) + 200*time.Millisecond) // the repair still uses the test's folder
+	time.Sleep(time.Until(wakes) + 200*time.Millisecond) // the repair still uses the test's directory
 }
 
 func TestClaimThatTheDriverHeldUpIsNotWrittenAfterTheRelease(t *testing.T) {

@@ -62,7 +62,7 @@ type machine struct {
 	lastJob uint32
 	restore [gpuCount]nvidia.Mode
 	seen    map[nvidia.GPU]bool // each card, at each device where it has been
-	// Why a GPU may be wrong: a mishap or a death has not been mended, or something else changed it.
+	// Why a GPU may be wrong: a mishap or a death has not been repaired, or something else changed it.
 	unmended, meddled [gpuCount]bool
 	fates             []string
 	left              []int

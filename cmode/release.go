@@ -64,7 +64,7 @@ func (n *Node) EndJob(job uint32) (e Epilog) {
 	if err != nil {
 		return Epilog{Failures: []error{err}}
 	}
-	e.Failures = n.daemons.Mend(n.daemons.LeftAfter(job))
+	e.Failures = n.daemons.Repair(n.daemons.LeftAfter(job))
 
 	var now, later []selected
 	for _, device := range devices {
@@ -119,7 +119,7 @@ func (n *Node) repairBefore(step Step, facts fence.Facts) {
 	}
 	ctx, stop := n.limits.end.start() // never longer than the launch's own limit, which has begun
 	defer stop()
-	failures := n.daemons.Mend(folders)
+	failures := n.daemons.Repair(folders)
 	for _, err := range append(failures, n.startRestoring(gpus)(ctx)...) {
 		n.log(fmt.Sprintf("before %s: %v", step, err))
 	}

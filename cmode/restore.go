@@ -103,7 +103,7 @@ func (n *Node) lockRecord(device int, ifFree bool) (r *record, unlock func(), er
 	return r, unlock, err
 }
 
-// recordAgain leaves what a later worker needs if this restore fails: the record, and an unlocked folder.
+// recordAgain leaves what a later worker needs if this restore fails: the record, and an unlocked directory.
 func (n *Node) recordAgain(device int, r *record, ours claim) {
 	n.log(fmt.Sprintf("end of %s: %s has no record of its claim on %s: restoring from memory", ours, n.dir, nvidia.Path(device)))
 	if !r.noFile {

@@ -78,7 +78,7 @@ func (s Step) Grant(env map[string]string) (Grant, bool) {
 		shard: env[shardVar] != "",
 		mps:   env[mpsVar] != "",
 		pipes: env[mps.PipesVar],
-		// Unlike the other, this one is also inherited under --export=NONE.
+		// A step inherits SLURM_STEP_GPU_CMODE even under --export=NONE.
 		insideMPS: env["SLURM_STEP_GPU_CMODE"] == config.MPS,
 		// A user who adds some only makes the step's whole GPUs fewer.
 		instances: strings.Count(env["CUDA_VISIBLE_DEVICES"], "MIG-"),

@@ -63,7 +63,7 @@ func (d *Driver) open() error {
 	}
 	file := dl.New(cmp.Or(path, library), dl.RTLD_LAZY|dl.RTLD_GLOBAL)
 	if err := file.Open(); err != nil {
-		return fmt.Errorf("%w: %w; if it is installed elsewhere, give its folder as nvidia_path= in plugstack.conf", ErrNoDriver, err)
+		return fmt.Errorf("%w: %w; if it is installed elsewhere, give its directory as nvidia_path= in plugstack.conf", ErrNoDriver, err)
 	}
 	d.lib, d.lookup = nv.New(), file.Lookup
 	for _, symbol := range required {

@@ -86,7 +86,7 @@ func TestEachModeHasNVIDIAsNumber(t *testing.T) {
 		assert.Equal(t, []any{number, mode}, []any{set, read})
 	}
 	assert.Empty(t, other.SetComputeModeCalls())
-	device.SetComputeMode(1)
+	require.Equal(t, nv.SUCCESS, device.SetComputeMode(1))
 	_, err := d.Mode("GPU-1")
 	assert.ErrorContains(t, err, "compute mode 1")
 	device.SetComputeModeFunc = func(nv.ComputeMode) nv.Return { return nv.ERROR_NOT_SUPPORTED }

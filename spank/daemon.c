@@ -18,7 +18,7 @@ static void note_cwd(void)
 		*cwd = '\0';
 }
 
-/* A task is forked in its working folder. If it then joins the job's own mounts, it is in "/" by our hook. */
+/* A task is forked in its working directory. If it then joins the job's own mounts, it is in "/" by our hook. */
 void note_cwd_of_tasks(void)
 {
 	pthread_atfork(NULL, NULL, note_cwd);

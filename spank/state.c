@@ -32,7 +32,7 @@ bool job_has_daemon(struct hook h)
 	return true;
 }
 
-/* A step's folder outlives its lock only while something of the step is left to put back. */
+/* A step's directory outlives its lock only while something of the step is left to put back. */
 bool any_step_ended(void)
 {
 	DIR *steps = opendir(STATE_DIR "/steps");

@@ -221,7 +221,7 @@ func TestHealthCheckRecipeMendsFirstAndDrainsOnlyIfThatFails(t *testing.T) {
 	r := rig.Own(t, cluster.Options{Conf: []string{"HealthCheckProgram=/cluster/bin/health", fmt.Sprint("HealthCheckInterval=", 2*cluster.Slowness())},
 		Commands: map[string]string{"health": rig.Example(t, "docs/operating.md", "HealthCheckProgram")}})
 	r.N1.SetModes("EPEE")
-	r.Until("the GPU is mended", func() bool { return r.N1.Modes() == "EEEE" })
+	r.Until("the GPU is repaired", func() bool { return r.N1.Modes() == "EEEE" })
 	assert.Equal(t, "idle idle", r.NodeStates())
 
 	r.N1.Faults("nvmlDeviceSetComputeMode 1 error 999")

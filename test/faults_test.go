@@ -49,7 +49,7 @@ func TestPromiseBrokenDriverLibraryFailsOnlyTheJobThatAsked(t *testing.T) {
 		r.Admin(r.N1, "rm /usr/lib/libnvidia-ml.so.1")
 		r.allFail("n1: cannot set /dev/nvidia0 to shared: no NVIDIA driver: " +
 			"libnvidia-ml.so.1: cannot open shared object file: No such file or directory; " +
-			"if it is installed elsewhere, give its folder as nvidia_path= in plugstack.conf")
+			"if it is installed elsewhere, give its directory as nvidia_path= in plugstack.conf")
 		r.Admin(r.N1, "cp /kit/incomplete.so /usr/lib/libnvidia-ml.so.1")
 		r.allFail("n1: cannot set /dev/nvidia0 to shared: libnvidia-ml.so.1 lacks nvmlDeviceSetComputeMode: update the NVIDIA driver")
 	})

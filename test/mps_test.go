@@ -206,7 +206,7 @@ func TestPromiseTaskRunsOnlyOnceItsDaemonAnswers(t *testing.T) {
 	r.OK("srun -w n1 --gres gpu:1 --gpu_cmode=mps true")
 	for _, program := range []string{"nvidia-cuda-mps-server", "nvidia-cuda-mps-control"} {
 		r.Admin(r.N1, "rm /usr/*bin/"+program)
-		cause := "cannot find " + program + ": install it, or add its folder to nvidia_path="
+		cause := "cannot find " + program + ": install it, or add its directory to nvidia_path="
 		refused(cause)
 		assert.Equal(t, cluster.Result{Err: "gpu_cmode: allow= lists mps, but: " + cause, Code: 1}, r.N1.Root("gpu-cmode check"))
 	}

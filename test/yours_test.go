@@ -194,7 +194,7 @@ func TestUnsafeStateFolderIsNeverUsed(t *testing.T) {
 	for setUp, cause := range map[string]string{
 		"install -dm 700 -o bob gpu_cmode":  "must be owned by root, but is owned by uid 5002",
 		"install -dm 777 gpu_cmode":         "must have mode 0700, but has 0777",
-		"mkdir -m 700 x; ln -s x gpu_cmode": "must be a folder, not a link or a file",
+		"mkdir -m 700 x; ln -s x gpu_cmode": "must be a directory, not a link or a file",
 	} {
 		r.Admin(r.N1, "cd /run; "+setUp)
 		assert.Equal(t, []string{"n1: cannot set the GPUs to shared: /run/gpu_cmode " + cause + ": once no job uses a GPU, remove it and run gpu-cmode reset"},

@@ -54,8 +54,8 @@ func verdict(faults []error, nodeOnly bool) (failures, warnings []error) {
 	return failures, warnings
 }
 
-// patientTimeout keeps a timeout= that is too short from making a healthy driver look hung.
-const patientTimeout = 15 * time.Second
+// healthTimeout keeps a timeout= that is too short from making a healthy driver look hung.
+const healthTimeout = 15 * time.Second
 
 func findFaults(o options) []error {
 	if err := dropLoaderVariables(); err != nil {
@@ -77,7 +77,7 @@ func findFaults(o options) []error {
 			warn("the node is not checked, since plugstack.conf says how it should be")
 			return c.faults
 		}
-		settings.Timeout = max(settings.Timeout, patientTimeout)
+		settings.Timeout = max(settings.Timeout, healthTimeout)
 	}
 	if unsure := c.checkPluginFile(c.ours[0]); unsure != nil {
 		warn("%v", unsure)

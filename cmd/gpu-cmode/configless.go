@@ -20,7 +20,7 @@ func (c *checker) checkReachesConfiglessNodes() {
 		unsent = append(unsent, path)
 	}
 	for _, name := range unsent {
-		// Outside Slurm's own folder, it may be on a file system that the nodes share.
+		// Outside Slurm's own directory, it may be on a file system that the nodes share.
 		if filepath.IsAbs(name) && !strings.HasPrefix(name, c.conf.Folder()+"/") {
 			warn("Slurm does not send %s to configless nodes: see that they have it", name)
 		} else {

@@ -1,4 +1,4 @@
-// Package cgroup finds the folder of a cgroup. A site can mount a hierarchy anywhere, and a
+// Package cgroup finds the directory of a cgroup. A site can mount a hierarchy anywhere, and a
 // container may see only a branch of it.
 package cgroup
 
@@ -20,7 +20,7 @@ func ReadMounts(root string) Mounts {
 
 var unescape = strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`).Replace
 
-// Find returns the folder of a cgroup and the mount point above it, or "" if the cgroup does not
+// Find returns the directory of a cgroup and the mount point above it, or "" if the cgroup does not
 // exist. The path is as in /proc/self/cgroup, and the controller is empty on cgroup v2.
 func (m Mounts) Find(controller, path string) (folder, mountPoint string) {
 	path = filepath.Join("/", path) + "/"

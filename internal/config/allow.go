@@ -37,7 +37,7 @@ func inUsualOrder(names []string) []string {
 
 func (s *Settings) setAllow(value string) error {
 	modes, ok := parseAllowed(value)
-	// An empty list by itself is more likely a slip than a wish to allow nothing anywhere.
+	// An empty list by itself is more likely a typo than a wish to allow nothing anywhere.
 	if !ok || (value == "" && len(s.nodeAllows) == 0) {
 		return errors.New("list shared, exclusive, prohibited or mps with commas and no spaces, as in allow=shared,exclusive, or write none")
 	}

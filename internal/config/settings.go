@@ -38,7 +38,7 @@ type Settings struct {
 	Drain   bool          // whether a GPU that cannot be restored drains its node
 
 	Partitions map[string]nvidia.Mode // each partition's default, if it has one
-	NvidiaPath []string               // folders with NVIDIA's library and programs
+	NvidiaPath []string               // directories with NVIDIA's library and programs
 
 	allow      []string
 	nodeAllows []nodeAllow

@@ -1,6 +1,6 @@
 // Package mps starts, finds and stops NVIDIA's MPS control daemons. A daemon runs as the
-// job's user, in a folder that the user can write. So root believes only its own record of
-// the daemon, and does whatever it does in that folder as the user.
+// job's user, in a directory that the user can write. So root believes only its own record of
+// the daemon, and does whatever it does in that directory as the user.
 package mps
 
 import (
@@ -29,10 +29,10 @@ type User struct {
 	Groups []uint32 `json:"groups"`
 }
 
-// Daemon is root's record of a daemon. Later releases must be able to read it.
+// Daemon is root's record of a daemon. Later versions must be able to read it.
 type Daemon struct {
 	Version  int          `json:"version"`
-	Dir      string       `json:"dir"`    // the folder of the step that has this copy of the record
+	Dir      string       `json:"dir"`    // the directory of the step that has this copy of the record
 	Folder   string       `json:"folder"` // root's, with two of the user's in it
 	Inode    [2]uint64    `json:"inode"`  // of Folder, with its device; 0 while Folder is empty
 	GPUs     []nvidia.GPU `json:"gpus"`
@@ -40,10 +40,10 @@ type Daemon struct {
 	User
 	PID int `json:"pid"` // also its session's; 0 until it is about to start
 
-	Closed  bool     `json:"starting,omitempty"` // no step may join it: it has not answered yet, or is being stopped
-	Named   bool     `json:"named,omitempty"`    // it has the job's name; before its start, that it should
-	Cgroups []Cgroup `json:"cgroups,omitempty"`
-	Logs    string   `json:"logs,omitempty"` // the LogsVar of the step that started it
+	Starting bool     `json:"starting,omitempty"` // no step may join it: it has not answered yet, or is being stopped
+	Named    bool     `json:"named,omitempty"`    // it has the job's name; before its start, that it should
+	Cgroups  []Cgroup `json:"cgroups,omitempty"`
+	Logs     string   `json:"logs,omitempty"` // the LogsVar of the step that started it
 }
 
 // New describes a daemon that has not started.
@@ -80,10 +80,10 @@ func (d Daemon) HasAll(devices []int) bool {
 // isSame reports whether two records are copies for one daemon.
 func (d Daemon) isSame(other Daemon) bool { return d.Folder == other.Folder }
 
-// step returns the name of the folder that has this copy.
+// step returns the name of the directory that has this copy.
 func (d Daemon) step() string { return filepath.Base(d.Dir) }
 
-// Pipes returns the folder of its sockets.
+// Pipes returns the directory of its sockets.
 func (d Daemon) Pipes() string { return d.Folder + "/" + pipesName }
 
 // IsOurs reports whether a value of PipesVar is from this plugin, and not a user's own.

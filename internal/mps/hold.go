@@ -15,7 +15,7 @@ import (
 
 // Order is what a step asks of its helper.
 type Order struct {
-	// Daemon is the one to start, unless the job has one. Its Dir is the step's folder.
+	// Daemon is the one to start, unless the job has one. Its Dir is the step's directory.
 	Daemon
 	Logs Logs
 	CPUs string // the job's on this node, as in "0-3,8"; empty if Slurm does not say
@@ -37,7 +37,7 @@ func (k *Keeper) Hold(ctx context.Context, order Order) (Started, error) {
 		joined, doneStarting, err := k.joinOrReserve(ctx, order, order.Devices())
 		switch {
 		case joined != nil:
-			return k.greet(ctx, *joined, order.Logs)
+			return k.connect(ctx, *joined, order.Logs)
 		case err == nil:
 			defer doneStarting()
 			return k.startFirst(ctx, order)
@@ -52,7 +52,7 @@ func (k *Keeper) Hold(ctx context.Context, order Order) (Started, error) {
 	}
 }
 
-// joinOrReserve copies the record of the job's daemon into the step's folder. If there is no daemon
+// joinOrReserve copies the record of the job's daemon into the step's directory. If there is no daemon
 // it takes startLock, or returns rundir.ErrBusy. Meanwhile it has recordsLock on the given devices.
 func (k *Keeper) joinOrReserve(ctx context.Context, order Order, devices []int) (joined *Daemon, doneStarting func(), err error) {
 	unlock, err := k.lock(ctx, recordsLock, devices)
@@ -86,8 +86,8 @@ func (k *Keeper) joinOrReserve(ctx context.Context, order Order, devices []int) 
 	return &daemon, nil, nil
 }
 
-// greet checks that a daemon which the step has joined answers.
-func (k *Keeper) greet(ctx context.Context, d Daemon, logs Logs) (Started, error) {
+// connect checks that a daemon which the step has joined answers.
+func (k *Keeper) connect(ctx context.Context, d Daemon, logs Logs) (Started, error) {
 	joined := Started{Daemon: d}
 	dir := d.findDirectory(nil)
 	defer dir.close()

@@ -16,11 +16,11 @@ import (
 
 // Keeper decides when the daemons of a node start and stop.
 //
-// A daemon belongs to a job. A step holds it by a copy of its record in the step's folder, and
+// A daemon belongs to a job. A step holds it by a copy of its record in the step's directory, and
 // the last step to release it stops it.
 type Keeper struct {
 	Dir        rundir.Dir
-	IsLive     func(step string) bool // by the name of the step's folder
+	IsLive     func(step string) bool // by the name of the step's directory
 	StopLimit  time.Duration          // for all the daemons of one release together
 	NvidiaPath []string
 	Log        func(line string)
@@ -86,7 +86,7 @@ func (k *Keeper) held(steps []string, devices []int) (all Holds, first error) {
 	return all, first
 }
 
-// copiesIn returns the records in these steps' folders, and an error if a live step may have more.
+// copiesIn returns the records in these steps' directories, and an error if a live step may have more.
 func (k *Keeper) copiesIn(steps []string) (all []Daemon, first error) {
 	for _, step := range steps {
 		copies, err := List(k.Dir.Step(step))
@@ -100,10 +100,10 @@ func (k *Keeper) copiesIn(steps []string) (all []Daemon, first error) {
 
 // isHold reports whether a copy of a record keeps its daemon running, and lets other steps join it.
 func (k *Keeper) isHold(copied Daemon) bool {
-	return copied.PID != 0 && !copied.Closed && k.IsLive(copied.step())
+	return copied.PID != 0 && !copied.Starting && k.IsLive(copied.step())
 }
 
-// HasRecords reports whether a step's folder may still be needed to find a daemon.
+// HasRecords reports whether a step's directory may still be needed to find a daemon.
 func (k *Keeper) HasRecords(step string) bool {
 	copies, err := List(k.Dir.Step(step))
 	return len(copies) > 0 || err != nil

@@ -27,11 +27,11 @@ const (
 // Logs says where a step wants the logs of a daemon that it starts.
 type Logs struct {
 	Asked string // the step's LogsVar, if any
-	Cwd   string // the step's working folder
+	Cwd   string // the step's working directory
 	Name  string // for the job, the step and the node
 }
 
-// folderFor names the folder of one daemon's logs.
+// folderFor names the directory of one daemon's logs.
 func (l Logs) folderFor(d Daemon) string {
 	name := l.Name
 	for _, device := range d.Devices() {
@@ -45,7 +45,7 @@ func (l Logs) folderFor(d Daemon) string {
 
 func (d Daemon) privateLogs() string { return d.Folder + "/" + logsName }
 
-// makeLogs returns the folder for the daemon's logs, and a warning if it is not the one asked for.
+// makeLogs returns the directory for the daemon's logs, and a warning if it is not the one asked for.
 func (d Daemon) makeLogs(ctx context.Context, p programs, logs Logs) (folder, warning string) {
 	if logs.Asked == "" {
 		return d.privateLogs(), ""

@@ -38,7 +38,7 @@ func TestProcessIsTheDaemonsOnlyWithItsUserSessionAndFolder(t *testing.T) {
 		"another user's":                {process{1005, "4242", false, ours}, false},
 		"the id has been used again":    {process{1004, "4242", false, with("PATH=/bin")}, false},
 		"and by another daemon":         {process{1004, "4242", false, with(PipesVar + "=" + daemon("", 0).Pipes())}, false},
-		"a folder that starts alike":    {process{1004, "4242", false, with(PipesVar + "=" + d.Pipes() + "2")}, false},
+		"a directory that starts alike": {process{1004, "4242", false, with(PipesVar + "=" + d.Pipes() + "2")}, false},
 	} {
 		assert.Equal(t, c.owned, d.owns(c.process), name)
 	}

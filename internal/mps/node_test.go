@@ -35,7 +35,7 @@ echo "$command $(id -u) $(id -G)" >>"$here/../calls"
 
 var alice = User{UID: 54321, GID: 54321, Groups: []uint32{54322}}
 
-// node has a Keeper with real processes and real folders in /dev/shm, but no Slurm.
+// node has a Keeper with real processes and real directories in /dev/shm, but no Slurm.
 type node struct {
 	*Keeper
 	t    *testing.T

@@ -21,7 +21,7 @@ type process struct {
 
 // owns is the proof that a process is the daemon, or something that it has started. Where a daemon
 // has no cgroup of its own, its session must do: only its descendants can be in that. The id is
-// used again once they have all ended, but not together with the user and the folder's random name.
+// used again once they have all ended, but not together with the user and the directory's random name.
 func (d Daemon) owns(p process) bool {
 	if p.inLeaf {
 		return true
@@ -82,7 +82,7 @@ func (d Daemon) HasDied() bool {
 	isDaemon := func(pid int) bool {
 		return status(pid, "NSpid") == strconv.Itoa(d.PID) && status(pid, "State") != "(zombie)" && d.ownsPID(pid)
 	}
-	return d.PID != 0 && !d.Closed && !isDaemon(d.PID) && !slices.ContainsFunc(d.candidates(), isDaemon)
+	return d.PID != 0 && !d.Starting && !isDaemon(d.PID) && !slices.ContainsFunc(d.candidates(), isDaemon)
 }
 
 // ownerOf returns 0, which is no daemon's user, for a process that has gone.

@@ -44,7 +44,7 @@ func find(name string, folders []string) (string, error) {
 			return filepath.Join(folder, name), nil
 		}
 	}
-	return "", errors.New("cannot find " + name + ": install it, or add its folder to nvidia_path=")
+	return "", errors.New("cannot find " + name + ": install it, or add its directory to nvidia_path=")
 }
 
 // command runs a program as the user, in a session of its own, with nothing that the user has exported.

@@ -7,7 +7,7 @@ import (
 	"gpu_cmode/internal/rundir"
 )
 
-// Valid implements rundir.Content. Root kills and removes by this record, so its folder must be one that New names.
+// Valid implements rundir.Content. Root kills and removes by this record, so its directory must be one that New names.
 func (d *Daemon) Valid() bool {
 	var job, random uint64
 	_, _ = fmt.Sscanf(d.Folder, folderFormat, &job, &random) // if this fails, so does the comparison
@@ -18,7 +18,7 @@ func recordPath(dir string, firstDevice int) string { return fmt.Sprintf("%s/mps
 
 func (d Daemon) recordPath() string { return recordPath(d.Dir, d.GPUs[0].Device) }
 
-// Save makes the step whose folder is Dir a holder of the daemon.
+// Save makes the step whose directory is Dir a holder of the daemon.
 func (d Daemon) Save() error { return rundir.Write(d.recordPath(), &d) }
 
 // RemoveRecord undoes Save, unless the record cannot be read.
@@ -51,7 +51,7 @@ func read(dir string, firstDevice int) (*Daemon, error) {
 	return &d, nil
 }
 
-// List returns the daemons that a step's folder records, and an error if it may have more.
+// List returns the daemons that a step's directory records, and an error if it may have more.
 func List(dir string) (daemons []Daemon, first error) {
 	devices, first := rundir.Numbered(dir, "mps")
 	for _, device := range devices {

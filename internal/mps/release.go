@@ -14,7 +14,7 @@ import (
 
 // This file says when a daemon stops: once no live step holds it.
 
-// ended returns the folders of the steps that have ended.
+// ended returns the directories of the steps that have ended.
 func (k *Keeper) ended() []string { return slices.DeleteFunc(k.Dir.Steps(), k.IsLive) }
 
 // LeftOn returns those of the ended steps that still have a daemon on a GPU that is wanted.
@@ -116,7 +116,7 @@ func (k *Keeper) endHolds(ours []Daemon) (left []Daemon, err error) {
 	}
 	// Our own step is live for all other processes until its release is over.
 	for _, copied := range left {
-		copied.Closed = true
+		copied.Starting = true
 		_ = copied.Save() // where this fails, so would a step that joins
 	}
 	return append(left, d), nil
@@ -138,8 +138,8 @@ func removeRecords(copies []Daemon) (first error) {
 	return first
 }
 
-// Mend is Release where no user is left to tell.
-func (k *Keeper) Mend(steps []string) (failures []error) {
+// Repair is Release where no user is left to tell.
+func (k *Keeper) Repair(steps []string) (failures []error) {
 	deaths, failures := k.Release(steps)
 	for _, death := range deaths {
 		k.Log(death.Error())

@@ -52,15 +52,15 @@ func (d Daemon) emptyAsUser(parent int, names ...string) (first error) {
 	return first
 }
 
-// empty removes all that is in a folder. It goes by descriptors, since a user can nest folders
-// beyond the longest path. os.RemoveAll does too, but stops at a folder that it may not write.
+// empty removes all that is in a directory. It goes by descriptors, since a user can nest directories
+// beyond the longest path. os.RemoveAll does too, but stops at a directory that it may not write.
 func empty(parent int, name string) error {
 	_ = unix.Fchmodat(parent, name, 0o700, 0) // if that was needed, what follows fails
 	fd, err := unix.Openat(parent, name, unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return err
 	}
-	folder := os.NewFile(uintptr(fd), "a folder in it")
+	folder := os.NewFile(uintptr(fd), "a directory in it")
 	defer func() { _ = folder.Close() }()
 	entries, first := folder.Readdirnames(0)
 	for _, entry := range entries {

@@ -139,7 +139,7 @@ func TestOnlyTheDaemonsProcessesAreKilled(t *testing.T) {
 	}
 }
 
-// fakeCgroups puts this process into a task's cgroup in a plain folder, and returns the job's.
+// fakeCgroups puts this process into a task's cgroup in a plain directory, and returns the job's.
 // A process is in the leaf once the test has added its id to inLeaf.
 func fakeCgroups(n *node, inLeaf map[int]string) (job string) {
 	oldMounts, oldCgroups := mounts, cgroupsOf
@@ -227,7 +227,7 @@ func TestRecordOfAnotherDaemonIsNotRemoved(t *testing.T) {
 	first, second := daemon(dir, 0), daemon(dir, 0)
 	require.NoError(t, second.Save())
 	require.NoError(t, first.RemoveRecord())
-	// A copy is that of the step whose folder has it, whatever it says.
+	// A copy is that of the step whose directory has it, whatever it says.
 	require.NoError(t, os.Rename(dir, dir+".moved"))
 	moved, err := List(dir + ".moved")
 	require.NoError(t, err)

@@ -26,7 +26,7 @@ func (k *Keeper) start(ctx context.Context, order Order) (Started, error) {
 	if err != nil {
 		return Started{Daemon: d}, err
 	}
-	d.Cgroups, d.Logs, d.Closed = jobCgroups(cgroupsOf(os.Getpid())), order.Logs.Asked, true
+	d.Cgroups, d.Logs, d.Starting = jobCgroups(cgroupsOf(os.Getpid())), order.Logs.Asked, true
 	logs, warning := d.makeLogs(ctx, programs, order.Logs)
 	// Record it first, so that whatever exists can be found after we are killed.
 	if err := d.Save(); err != nil {
@@ -97,7 +97,7 @@ func (k *Keeper) launch(ctx context.Context, d Daemon, dir *directory, programs 
 	if d.Named {
 		d.Named = k.takeName(d, dir.shm)
 	}
-	d.Closed = false
+	d.Starting = false
 	return d, d.Save()
 }
 

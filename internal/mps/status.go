@@ -53,11 +53,11 @@ func (s Status) Warnings() (warnings []string) {
 	return warnings
 }
 
-// Status waits for a daemon's answer no longer than patience.
-func (k *Keeper) Status(device int, patience time.Duration) (s Status) {
+// Status waits for a daemon's answer no longer than timeout.
+func (k *Keeper) Status(device int, timeout time.Duration) (s Status) {
 	if held, _ := k.held(k.Dir.Steps(), []int{device}); len(held) > 0 { // CheckRecords reports the error
 		s.Held, held[0].Died = held[0], held[0].HasDied()
-		s.Silent = !s.Died && !k.answers(s.Daemon, patience)
+		s.Silent = !s.Died && !k.answers(s.Daemon, timeout)
 	}
 	left, _ := k.copiesIn(k.ended())
 	for _, d := range left {
@@ -71,8 +71,8 @@ func (k *Keeper) Status(device int, patience time.Duration) (s Status) {
 }
 
 // answers asks a daemon what a step that joins it would, but from outside its job.
-func (k *Keeper) answers(d Daemon, patience time.Duration) bool {
-	ctx, stop := timed.Limit(patience, context.DeadlineExceeded)
+func (k *Keeper) answers(d Daemon, timeout time.Duration) bool {
+	ctx, stop := timed.Limit(timeout, context.DeadlineExceeded)
 	defer stop()
 	answered, _ := timed.Start(func() (bool, error) {
 		dir := d.findDirectory(d.processes(nil))

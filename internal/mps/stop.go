@@ -12,15 +12,15 @@ import (
 	"gpu_cmode/internal/timed"
 )
 
-// quitPatience is how long a daemon may take to quit. It gives its clients one second.
-const quitPatience = 3 * time.Second
+// quitTimeout is how long a daemon may take to quit. It gives its clients one second.
+const quitTimeout = 3 * time.Second
 
 // Stop ends the daemon and its server, and removes its directory and its cgroup.
 func (d Daemon) Stop(timeout time.Duration, nvidiaPath []string, log func(string)) error {
 	alive := d.processes(nil)
 	dir := d.findDirectory(alive)
 	if len(alive) > 0 {
-		ctx, stop := timed.Limit(min(quitPatience, timeout/2), context.DeadlineExceeded)
+		ctx, stop := timed.Limit(min(quitTimeout, timeout/2), context.DeadlineExceeded)
 		defer stop()
 		err := d.untraceable().tell(ctx, "quit -t 1", dir, nvidiaPath)
 		for err == nil && len(alive) > 0 && ctx.Err() == nil {

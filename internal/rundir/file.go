@@ -27,7 +27,7 @@ var (
 
 // Content is a pointer to what a file holds.
 type Content interface {
-	// Valid reports whether the values are ones that a release could have written.
+	// Valid reports whether the values are ones that some version could have written.
 	Valid() bool
 }
 
@@ -108,7 +108,7 @@ func Remove(path string) error {
 	return nil
 }
 
-// Numbered returns, in order, the N of each entry of a folder that is named prefix+N.
+// Numbered returns, in order, the N of each entry of a directory that is named prefix+N.
 func Numbered(folder, prefix string) ([]int, error) {
 	entries, err := os.ReadDir(folder)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {

@@ -12,16 +12,16 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Dir is the folder's path.
+// Dir is the directory's path.
 type Dir string
 
-// Under returns the folder of the host whose "/" is at root.
+// Under returns the directory of the host whose "/" is at root.
 func Under(root string) Dir { return Dir(root + "/run/gpu_cmode") }
 
-// File returns the path of a file in the folder.
+// File returns the path of a file in the directory.
 func (d Dir) File(name string) string { return filepath.Join(string(d), name) }
 
-// Check returns an error unless the folder is absent or root's alone. After it, nobody
+// Check returns an error unless the directory is absent or root's alone. After it, nobody
 // else can have put a link on any path below.
 func (d Dir) Check() error {
 	var dir, parent unix.Stat_t
@@ -36,7 +36,7 @@ func (d Dir) Check() error {
 	return d.checkFacts(facts{owner: dir.Uid, mode: dir.Mode, parentMode: parent.Mode, self: uint32(os.Geteuid())})
 }
 
-// facts are what the verdict on the folder rests on.
+// facts are what the verdict on the directory rests on.
 type facts struct {
 	owner, mode, parentMode uint32
 	self                    uint32 // this process's user, who is trusted like root
@@ -46,7 +46,7 @@ func (d Dir) checkFacts(f facts) error {
 	const cure = "once no job uses a GPU, remove it and run gpu-cmode reset"
 	switch {
 	case f.mode&unix.S_IFMT != unix.S_IFDIR:
-		return fmt.Errorf("%s must be a folder, not a link or a file: %s", d, cure)
+		return fmt.Errorf("%s must be a directory, not a link or a file: %s", d, cure)
 	case f.owner != 0 && f.owner != f.self:
 		return fmt.Errorf("%s must be owned by root, but is owned by uid %d: %s", d, f.owner, cure)
 	case f.mode&0o077 != 0:
@@ -57,7 +57,7 @@ func (d Dir) checkFacts(f facts) error {
 	return nil
 }
 
-// Create makes the folder if need be, and checks it.
+// Create makes the directory if need be, and checks it.
 func (d Dir) Create() error {
 	if err := os.Mkdir(string(d), 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err

@@ -72,7 +72,7 @@ func TestFileThatCannotBeReadIsNeverTakenForAMissingOne(t *testing.T) {
 func TestStepIsLiveWhileAnyCopyOfItsLockIsOpen(t *testing.T) {
 	dir, copied := created(t), -1
 	require.NoError(t, dir.CreateStep("7.0.1", func(lock *os.File) (err error) {
-		assert.Empty(t, dir.Steps(), "nobody may see the folder before slurmstepd has its lock")
+		assert.Empty(t, dir.Steps(), "nobody may see the directory before slurmstepd has its lock")
 		copied, err = unix.Dup(int(lock.Fd()))
 		return err
 	}))
@@ -117,7 +117,7 @@ func TestLockHasOneHolder(t *testing.T) {
 func TestOnlyAStepsNameIsUsedInAPath(t *testing.T) {
 	for name, want := range map[string]bool{
 		"4211.3.18f3a1c9a0b1c2d3":  true,
-		".4211.3.18f3a1c9a0b1c2d3": false, // a folder that has no lock yet
+		".4211.3.18f3a1c9a0b1c2d3": false, // a directory that has no lock yet
 		"4211.3/../../gpu0":        false,
 		"4211.3\x00":               false,
 		"4211":                     false,
@@ -150,7 +150,7 @@ func TestCheckLooksAtTheRealOwnerAndParent(t *testing.T) {
 	require.NoError(t, os.Chmod(dir.File(".."), 0o777))
 	assert.ErrorContains(t, dir.Check(), "must be writable by root alone")
 	if os.Geteuid() != 0 {
-		t.Skip("the rest needs root, to give the folder to a user")
+		t.Skip("the rest needs root, to give the directory to a user")
 	}
 	require.NoError(t, os.Chown(string(dir), 54321, 0))
 	assert.ErrorContains(t, dir.Check(), "owned by uid 54321")

@@ -12,21 +12,21 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A step is live while its slurmstepd holds a flock on the step's folder. The kernel
+// A step is live while its slurmstepd holds a flock on the step's directory. The kernel
 // drops that lock however the process ends; a process id could be reused, and means
 // nothing in another namespace.
 
-// IsStepName reports whether a name could be a step's folder's, and so is safe in a path.
+// IsStepName reports whether a name could be a step's directory's, and so is safe in a path.
 func IsStepName(name string) bool {
 	job, rest, _ := strings.Cut(name, ".")
 	_, err := strconv.ParseUint(job, 10, 32)
 	return err == nil && rest != "" && !strings.ContainsAny(rest, "/\x00")
 }
 
-// Step returns the path of a step's folder.
+// Step returns the path of a step's directory.
 func (d Dir) Step(name string) string { return d.File("steps/" + name) }
 
-// Steps returns the name of each step's folder, live or not. It finds none in a Dir that fails Check.
+// Steps returns the name of each step's directory, live or not. It finds none in a Dir that fails Check.
 func (d Dir) Steps() (names []string) {
 	if d.Check() != nil {
 		return nil
@@ -45,9 +45,9 @@ func (d Dir) StepsOf(job uint32) []string {
 	return slices.DeleteFunc(d.Steps(), func(name string) bool { return !strings.HasPrefix(name, fmt.Sprint(job, ".")) })
 }
 
-// CreateStep makes a step's folder, locks it, and gives the lock to pass.
+// CreateStep makes a step's directory, locks it, and gives the lock to pass.
 func (d Dir) CreateStep(name string, pass func(lock *os.File) error) error {
-	// The folder gets its name only when locked, or an epilog could take the step for ended.
+	// The directory gets its name only when locked, or an epilog could take the step for ended.
 	hidden := d.Step("." + name)
 	if err := os.Mkdir(hidden, 0o700); err != nil {
 		return err
@@ -67,12 +67,12 @@ func (d Dir) CreateStep(name string, pass func(lock *os.File) error) error {
 	return os.Rename(hidden, d.Step(name))
 }
 
-// OpenStep opens a step's folder for IsLocked, which works even after the folder is removed.
+// OpenStep opens a step's directory for IsLocked, which works even after the directory is removed.
 func (d Dir) OpenStep(name string) (*os.File, error) {
 	return os.OpenFile(d.Step(name), unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)
 }
 
-// IsLocked reports whether the step of an open folder is live.
+// IsLocked reports whether the step of an open directory is live.
 func IsLocked(folder *os.File) bool {
 	return unix.Flock(int(folder.Fd()), unix.LOCK_SH|unix.LOCK_NB) != nil
 }

@@ -56,7 +56,7 @@ func (c *Conf) readBeside(name string) (*Conf, error) {
 	return other, other.read(beside(c.path, name), 0)
 }
 
-// Beside reads a file in slurm.conf's folder, such as gres.conf. It returns its lines.
+// Beside reads a file in slurm.conf's directory, such as gres.conf. It returns its lines.
 func (c *Conf) Beside(name string) ([]Line, error) {
 	other, err := c.readBeside(name)
 	return other.lines, err
@@ -67,7 +67,7 @@ func (c *Conf) Plugstack() string {
 	return beside(c.path, cmp.Or(c.Get("plugstackconfig"), "plugstack.conf"))
 }
 
-// Folder returns the folder of slurm.conf.
+// Folder returns the directory of slurm.conf.
 func (c *Conf) Folder() string { return filepath.Dir(c.path) }
 
 // Get returns the last value of a key, which must be in lower case.

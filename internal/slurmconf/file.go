@@ -111,7 +111,7 @@ func (c *Conf) add(path string, l Line) error {
 	return nil
 }
 
-// beside resolves a name that may be relative to the folder of path.
+// beside resolves a name that may be relative to the directory of path.
 func beside(path, name string) string {
 	if filepath.IsAbs(name) {
 		return name

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// etc writes files, given as name and text in turn, and returns their folder.
+// etc writes files, given as name and text in turn, and returns their directory.
 func etc(t *testing.T, files ...string) string {
 	dir := t.TempDir()
 	for i := 0; i < len(files); i += 2 {

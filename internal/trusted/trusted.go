@@ -1,4 +1,4 @@
-// Package trusted finds files and folders that only root can have written.
+// Package trusted finds files and directories that only root can have written.
 package trusted
 
 import (
@@ -11,13 +11,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// LoadError says that a library is not trusted, or cannot be loaded. The folders may be the wrong ones.
+// LoadError says that a library is not trusted, or cannot be loaded. The directories may be the wrong ones.
 type LoadError struct{ Cause error }
 
 func (e LoadError) Error() string { return e.Cause.Error() }
 func (e LoadError) Unwrap() error { return e.Cause }
 
-// Find returns the path of name in the first of the folders that has it, or "" if none
+// Find returns the path of name in the first of the directories that has it, or "" if none
 // does. It is an error if another user could replace that file.
 func Find(folders []string, name string) (string, error) {
 	for _, folder := range folders {
@@ -30,7 +30,7 @@ func Find(folders []string, name string) (string, error) {
 }
 
 // Folders returns a list that is safe in a program's PATH and LD_LIBRARY_PATH. It is an error if another user
-// could add or change a file in any of the folders. One that is missing is left out, since anyone might make it later.
+// could add or change a file in any of the directories. One that is missing is left out, since anyone might make it later.
 func Folders(folders []string) (safe []string, err error) {
 	for _, folder := range folders {
 		target, err := filepath.EvalSymlinks(folder)
@@ -45,7 +45,7 @@ func Folders(folders []string) (safe []string, err error) {
 	return safe, nil
 }
 
-// loaderFolders are where glibc looks first, below each folder of LD_LIBRARY_PATH.
+// loaderFolders are where glibc looks first, below each directory of LD_LIBRARY_PATH.
 var loaderFolders = []string{"glibc-hwcaps", "tls", "x86_64", "haswell", "xeon_phi", "avx512_1", "aarch64", "atomics"}
 
 const (
@@ -53,7 +53,7 @@ const (
 	maxLinks    = 40
 )
 
-// checkEntries looks at the files in a folder, and at those of its folders that the loader searches.
+// checkEntries looks at the files in a directory, and at those of its directories that the loader searches.
 func checkEntries(folder string, depth int) error {
 	entries, _ := os.ReadDir(folder) // what we may not list, a program may not either
 	for _, entry := range entries {
@@ -72,7 +72,7 @@ func checkEntries(folder string, depth int) error {
 	return nil
 }
 
-// checkPath looks at a file or folder, and at each folder and link on the way to it.
+// checkPath looks at a file or directory, and at each directory and link on the way to it.
 func checkPath(path string, above bool, links int) error {
 	path = filepath.Clean(path)
 	if parent := filepath.Dir(path); parent != path {
@@ -102,15 +102,15 @@ func checkEntry(path string, above bool, links int) error {
 	return checkPath(target, above, links+1)
 }
 
-// facts are what the verdict on one file or folder rests on.
+// facts are what the verdict on one file or directory rests on.
 type facts struct {
 	owner, mode uint32
-	above       bool   // it is a folder above the one that is searched
+	above       bool   // it is a directory above the one that is searched
 	self        uint32 // this process's user, who is trusted like root
 }
 
 func checkFacts(f facts) error {
-	// In a folder such as /tmp, others can add a file, but cannot replace a folder of root's.
+	// In a directory such as /tmp, others can add a file, but cannot replace a directory of root's.
 	sticky := f.above && f.mode&unix.S_ISVTX != 0
 	switch {
 	case f.owner != 0 && f.owner != f.self:

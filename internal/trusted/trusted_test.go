@@ -22,7 +22,7 @@ func TestOnlyWhatRootAloneCanWriteIsTrusted(t *testing.T) {
 		"the caller's own":          {facts{owner: 1004, self: 1004, mode: 0o755}, ""},
 		"/tmp, above":               {facts{mode: 0o1777, above: true}, ""},
 		"/tmp itself":               {facts{mode: 0o1777}, "has mode 1777"},
-		"an open folder above":      {facts{mode: 0o777, above: true}, "has mode 0777"},
+		"an open directory above":   {facts{mode: 0o777, above: true}, "has mode 0777"},
 		"a user's sticky one above": {facts{owner: 1004, mode: 0o1755, above: true}, "owned by uid 1004"},
 	} {
 		if err := checkFacts(c.facts); c.fault == "" {
@@ -33,7 +33,7 @@ func TestOnlyWhatRootAloneCanWriteIsTrusted(t *testing.T) {
 	}
 }
 
-// tree has the folders good, open and open/below, and in each the file lib.
+// tree has the directories good, open and open/below, and in each the file lib.
 func tree(t *testing.T) string {
 	root, err := filepath.EvalSymlinks(t.TempDir())
 	require.NoError(t, err)

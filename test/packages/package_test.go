@@ -44,7 +44,7 @@ func TestREADMEWorksWithTheDeb(t *testing.T) {
 func TestREADMEsStepsAreSafeForAnyPlugstackAndPluginDir(t *testing.T) {
 	r := installed(t)
 	steps := "set -e; umask 077\n" + r.Example("README.md", "Install")
-	// As in SchedMD's packages, PluginDir is not our folder.
+	// As in SchedMD's packages, PluginDir is not our directory.
 	r.Admin(r.Login, `mkdir /usr/lib/slurm; ln -s /usr/lib/*/slurm-wlm/* /usr/lib/slurm; rm /usr/lib/slurm/gpu_cmode.so
 		echo PluginDir=/usr/lib/slurm >>/etc/slurm/slurm.conf`)
 	const other = "optional /kit/picky.so"

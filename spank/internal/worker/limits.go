@@ -11,8 +11,8 @@ const (
 	lingering = 2 * time.Second
 
 	// These two together must stay well below FIRST_WAIT_MS in spank/plugin.h.
-	namePatience       = time.Second
-	controllerPatience = 15 * time.Second
+	nameTimeout       = time.Second
+	controllerTimeout = 15 * time.Second
 
 	usualStepLimit = time.Minute // Slurm's default for UnkillableStepTimeout
 )

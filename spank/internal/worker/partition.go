@@ -43,7 +43,7 @@ func (w worker) askPartition(channel socket) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), controllerPatience)
+	ctx, cancel := context.WithTimeout(context.Background(), controllerTimeout)
 	defer cancel()
 	job := fmt.Sprint(w.step.Job)
 	squeue := exec.CommandContext(ctx, filepath.Join(slurmstepd, "../../bin/squeue"), "--noheader", "--local", "--jobs="+job, "--format=%A %P")

@@ -34,7 +34,7 @@ type request struct {
 	args   []string          // from plugstack.conf
 	env    map[string]string // the few variables that matter
 
-	cwd, cpus string // the task's working folder and the job's CPUs, for an MPS daemon
+	cwd, cpus string // the task's working directory and the job's CPUs, for an MPS daemon
 
 	option  *string // the option's value, if it was given
 	earlier *string // the request of a heterogeneous job's previous component

@@ -141,7 +141,7 @@ func (w worker) noJobWideMode(err error) error {
 func (w worker) namedStep() cmode.Step {
 	step, uid := w.step, strconv.FormatUint(uint64(w.user.UID), 10)
 	step.User = "uid " + uid
-	found, err := timed.Run(namePatience, context.DeadlineExceeded, func() (*user.User, error) { return user.LookupId(uid) })
+	found, err := timed.Run(nameTimeout, context.DeadlineExceeded, func() (*user.User, error) { return user.LookupId(uid) })
 	if err == nil {
 		step.User = found.Username
 	}

@@ -159,7 +159,7 @@ func (c *Cluster) Plugstack(lines string) {
 	c.Etc("plugstack.conf", lines+"\n")
 }
 
-// Home returns the name by which this process reaches a file in the users' folder.
+// Home returns the name by which this process reaches a file in the users' directory.
 func (c *Cluster) Home(name string) string { return c.dir + "/home/" + name }
 
 // Nodes returns both nodes.

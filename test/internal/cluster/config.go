@@ -30,7 +30,7 @@ type Options struct {
 	Dynamic      bool              // n2 is not in slurm.conf
 	Commands     map[string]string // scripts on every host's PATH, from the start
 	Files        map[string]string // more files in /etc/slurm
-	Show         []string          // folders of this machine that the hosts can read
+	Show         []string          // directories of this machine that the hosts can read
 }
 
 // Numbered returns the device numbers 0 to count-1.

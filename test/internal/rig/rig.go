@@ -191,13 +191,13 @@ func (r *Rig) Admin(host *cluster.Host, script string) string {
 	return result.Out
 }
 
-// Write creates an executable file in the users' folder.
+// Write creates an executable file in the users' directory.
 func (r *Rig) Write(name, text string) {
 	r.t.Helper()
 	require.NoError(r.t, os.WriteFile(r.Home(name), []byte(text), 0o755))
 }
 
-// Read returns a file in the users' folder, without its last newline.
+// Read returns a file in the users' directory, without its last newline.
 func (r *Rig) Read(name string) string {
 	r.t.Helper()
 	text, err := os.ReadFile(r.Home(name))
