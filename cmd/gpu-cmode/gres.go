@@ -21,30 +21,16 @@ func (s *site) gpuFiles() (files []string, detects bool, err error) {
 	if s.conf == nil {
 		return nil, true, nil
 	}
-	lines, err := s.conf.Beside("gres.conf")
-	everywhere, here := s.conf.Get("autodetect"), ""
-	for _, l := range lines {
-		switch {
-		case l.Get("nodename") == "":
-			everywhere = cmp.Or(l.Get("autodetect"), everywhere)
-		case slices.Contains(l.Names("nodename"), s.name):
-			here = cmp.Or(l.Get("autodetect"), here)
-		default:
-			continue
-		}
-		if strings.EqualFold(l.Get("name"), "gpu") {
-			for _, file := range slices.Concat(l.Names("file"), l.Names("files"), l.Names("multiplefiles")) {
-				target, _ := filepath.EvalSymlinks(file)
-				files = append(files, cmp.Or(target, file))
-			}
-		}
+	gres := s.node.GresConf
+	for _, file := range gres.Files {
+		target, _ := filepath.EvalSymlinks(file)
+		files = append(files, cmp.Or(target, file))
 	}
-	if errors.Is(err, os.ErrNotExist) {
+	if gres.Missing {
 		// A dynamic node can be told how to find its GPUs on slurmd's command line.
-		return nil, everywhere != "" || !s.conf.Node(s.name).Listed, nil
+		return nil, gres.AutoDetect != "" || !s.conf.Node(s.name).Listed, nil
 	}
-	detect := strings.ToLower(cmp.Or(here, everywhere))
-	return files, strings.Contains(detect, "nv") || strings.Contains(detect, "full"), err
+	return files, strings.Contains(gres.AutoDetect, "nv") || strings.Contains(gres.AutoDetect, "full"), gres.Err
 }
 
 // expected returns how many NVIDIA GPUs, or instances of MIG, Slurm gives this node.

@@ -48,7 +48,7 @@ func askGres(node string) (gres string, ok bool) {
 	if match == nil {
 		return "", false
 	}
-	return regexp.MustCompile(`\([^)]*\)`).ReplaceAllString(match[1], ""), true
+	return match[1], true
 }
 
 // findSlurmd reports whether slurmd runs here, and whether it is known to lack the plugin.

@@ -7,9 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
-	"time"
 )
 
 // Conf is slurm.conf, or a file of the same syntax, with its includes in place.
@@ -56,12 +54,6 @@ func (c *Conf) readBeside(name string) (*Conf, error) {
 	return other, other.read(beside(c.path, name), 0)
 }
 
-// Beside reads a file in slurm.conf's directory, such as gres.conf. It returns its lines.
-func (c *Conf) Beside(name string) ([]Line, error) {
-	other, err := c.readBeside(name)
-	return other.lines, err
-}
-
 // Plugstack returns the path of plugstack.conf.
 func (c *Conf) Plugstack() string {
 	return beside(c.path, cmp.Or(c.Get("plugstackconfig"), "plugstack.conf"))
@@ -106,55 +98,4 @@ func (c *Conf) NodeOf(hostname string) string {
 		}
 	}
 	return ""
-}
-
-// Node is what Slurm's configuration says about one node. The zero value knows nothing.
-type Node struct {
-	Listed                 bool   // slurm.conf has it, so it is not a dynamic node
-	Gres                   string // as in "gpu:a100:4,shard:8"; for a dynamic node, GresTypes
-	Constrained            bool   // Slurm is told to fence devices
-	StepLimit, EpilogLimit time.Duration
-}
-
-// Node describes a node. Its limits are those after which Slurm drains it; 0 is none.
-func (c *Conf) Node(name string) Node {
-	seconds := func(text string) time.Duration {
-		n, _ := strconv.ParseUint(text, 10, 16)
-		return time.Duration(n) * time.Second
-	}
-	node := Node{
-		Gres:        c.Get("grestypes"),
-		Constrained: c.constrained && strings.Contains(c.Get("taskplugin"), "cgroup"),
-		StepLimit:   seconds(cmp.Or(c.Get("unkillablesteptimeout"), "60")),
-		EpilogLimit: seconds(cmp.Or(c.Get("epilogtimeout"), c.Get("prologepilogtimeout"))),
-	}
-	inherited := ""
-	for _, l := range c.lines {
-		if strings.EqualFold(l.Get("nodename"), "default") {
-			inherited = cmp.Or(l.Get("gres"), inherited)
-		} else if slices.Contains(l.Names("nodename"), name) {
-			node.Listed, node.Gres = true, cmp.Or(l.Get("gres"), inherited)
-		}
-	}
-	return node
-}
-
-// NoConsume reports whether the node has a GRES of which Slurm gives a step no list.
-func (n Node) NoConsume() bool { return strings.Contains(strings.ToLower(n.Gres), ":no_consume") }
-
-// MayShareGPUs reports whether the node may have a GRES by which jobs share a GPU.
-func (n Node) MayShareGPUs() bool { return n.Gres == "" || n.Count("shard")+n.Count("mps") > 0 }
-
-// Count returns how many of a kind of GRES the node has. Without Listed, 0 is none and
-// any other number is perhaps some.
-func (n Node) Count(kind string) (count int) {
-	for item := range strings.SplitSeq(strings.ToLower(n.Gres), ",") {
-		if fields := strings.Split(item, ":"); fields[0] == kind {
-			number, err := strconv.Atoi(fields[len(fields)-1])
-			if count += number; err != nil {
-				count++
-			}
-		}
-	}
-	return count
 }

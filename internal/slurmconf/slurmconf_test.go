@@ -131,11 +131,14 @@ func TestHostIsFoundByItsNodeHostname(t *testing.T) {
 }
 
 func TestNodeHasItsCountsAndSlurmsLimits(t *testing.T) {
-	for gres, count := range map[string]int{"gpu": 1, "GPU:4": 4, "gpu:a100": 1, "gpu:a:2,gpu:1g.5gb:7,gpux:9": 9, "gpu:no_consume:4": 4, "shard:1K": 0} {
+	for gres, count := range map[string]int{
+		"gpu": 1, "GPU:4": 4, "gpu:a100": 1, "gpu:a:2,gpu:1g.5gb:7,gpux:9": 9, "gpu:no_consume:4": 4, "shard:1K": 0,
+		"gpu:4(S:0)": 4, "gpu:a:2(S:0,2),gpu:b:2(S:1-3)": 4, "gpu:1K": 1024, "gpu:2080ti:2": 2, "gpu:k80": 1, "gpumem:no_consume:24G,gpu:4": 4,
+	} {
 		assert.Equal(t, count, load(t, "NodeName=n1 Gres="+gres).Node("n1").Count("gpu"), gres)
 	}
-	assert.Equal(t, Node{StepLimit: time.Minute}, load(t, "").Node("n1"))
-	assert.Equal(t, Node{Listed: true, Constrained: true, StepLimit: 180 * time.Second, EpilogLimit: 20 * time.Second},
+	assert.Equal(t, Node{StepLimit: time.Minute, GresConf: GresConf{Missing: true}}, load(t, "").Node("n1"))
+	assert.Equal(t, Node{Listed: true, Constrained: true, StepLimit: 180 * time.Second, EpilogLimit: 20 * time.Second, GresConf: GresConf{Missing: true}},
 		load(t, "NodeName=n1\nTaskPlugin=affinity,cgroup\nunkillablesteptimeout=180\nEpilogTimeout=20\nPrologEpilogTimeout=90",
 			"cgroup.conf", "ConstrainDevices=YES\r\n").Node("n1"))
 }
@@ -191,4 +194,36 @@ func FuzzSlurmConf(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestNoConsumeBelongsToOneGresOfTheList(t *testing.T) {
+	for gres, want := range map[string]bool{
+		"gpu:no_consume:4": true, "gpu:a100:No_Consume:4": true, "gpu:4,gpumem:no_consume:24G": false, "gpumem:no_consume:24G,gpu:4": false,
+	} {
+		assert.Equal(t, want, Node{Gres: gres}.NoConsume(), gres)
+	}
+}
+
+func TestOnlyAnOldSlurmWithoutTopologyMixesShardsAndWholeGPUs(t *testing.T) {
+	const plain = "Name=gpu File=/dev/nvidia0"
+	for _, c := range []struct {
+		version, gres, gresConf string
+		mixes                   bool
+	}{
+		{"22.05.8", "gpu:1,shard:4", plain, true},
+		{"23.11.4", "gpu:1,shard:4", plain, true},
+		{"23.11.5", "gpu:1,shard:4", plain, false},
+		{"23.11.10", "gpu:1,shard:4", plain, false},
+		{"24.05.0", "gpu:1,shard:4", plain, false},
+		{"22.05.8", "gpu:1", plain, false},
+		{"22.05.8", "gpu:1,shard:4", plain + " Type=a100", false},
+		{"22.05.8", "gpu:1,shard:4", plain + " Cores=0-3", false},
+		{"22.05.8", "gpu:1,shard:4", "AutoDetect=nvml", false},
+		{"22.05.8", "gpu:1,shard:4", "AutoDetect=nvml\nNodeName=n1 AutoDetect=off " + plain, true},
+		{"22.05.8", "gpu:1,shard:4", "NodeName=n2 Type=a100 " + plain + "\nNodeName=n1 " + plain, true},
+	} {
+		node := load(t, "NodeName=n1 Gres="+c.gres, "gres.conf", c.gresConf).Node("n1")
+		node.Version = c.version
+		assert.Equal(t, c.mixes, node.MixesShardsAndWholeGPUs(), c)
+	}
 }

@@ -1,0 +1,91 @@
+package slurmconf
+
+import (
+	"cmp"
+	"errors"
+	"io/fs"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// resource is one entry of a node's Gres=.
+type resource struct {
+	name      string
+	noConsume bool
+	count     int
+}
+
+// parseGres reads a list such as "gpu:a100:4(S:0,1),gpumem:no_consume:24G".
+func parseGres(text string) (list []resource) {
+	for entry := range strings.SplitSeq(withoutSockets(strings.ToLower(text)), ",") {
+		fields := strings.Split(entry, ":")
+		list = append(list, resource{fields[0], slices.Contains(fields, "no_consume"), parseCount(fields[len(fields)-1])})
+	}
+	return list
+}
+
+// withoutSockets drops what stands in parentheses, which Slurm ignores.
+func withoutSockets(text string) string {
+	before, rest, found := strings.Cut(text, "(")
+	if !found {
+		return text
+	}
+	_, after, _ := strings.Cut(rest, ")")
+	return before + withoutSockets(after)
+}
+
+// parseCount reads "4" or "2k". Anything else is a name or a type, and so counts as one.
+func parseCount(text string) int {
+	digits := strings.TrimRight(text, "kmgtpib")
+	count, err := strconv.Atoi(digits)
+	if err != nil {
+		return 1
+	}
+	if unit := text[len(digits):]; unit != "" {
+		count <<= 10 * (1 + strings.IndexByte("kmgtp", unit[0]))
+	}
+	return count
+}
+
+// GresConf is what gres.conf says about one node's GPUs.
+type GresConf struct {
+	Files       []string // their device files
+	AutoDetect  string   // in lower case; empty if it is off
+	HasTopology bool     // they have a Type= or Cores=, or Slurm detects those
+	Missing     bool     // there is no such file
+	Err         error    // why the file cannot be read
+}
+
+func (c *Conf) gresConf(node string) (g GresConf) {
+	file, err := c.readBeside("gres.conf")
+	g.Missing = errors.Is(err, fs.ErrNotExist)
+	if !g.Missing {
+		g.Err = err
+	}
+	everywhere, here := c.Get("autodetect"), ""
+	for _, l := range file.lines {
+		switch {
+		case l.Get("nodename") == "":
+			everywhere = cmp.Or(l.Get("autodetect"), everywhere)
+		case slices.Contains(l.Names("nodename"), node):
+			here = cmp.Or(l.Get("autodetect"), here)
+		default:
+			continue
+		}
+		if strings.EqualFold(l.Get("name"), "gpu") {
+			g.Files = slices.Concat(g.Files, l.Names("file"), l.Names("files"), l.Names("multiplefiles"))
+			g.HasTopology = g.HasTopology || cmp.Or(l.Get("type"), l.Get("cores"), l.Get("cpus")) != ""
+		}
+	}
+	if detect := strings.ToLower(cmp.Or(here, everywhere)); detect != "off" {
+		g.AutoDetect = detect
+	}
+	g.HasTopology = g.HasTopology || g.AutoDetect != ""
+	return g
+}
+
+// CountOnly reports whether Slurm knows how many GPUs the node has, but not which.
+func (n Node) CountOnly() bool {
+	return n.Listed && n.GresConf.Files == nil && n.GresConf.AutoDetect == "" && n.GresConf.Err == nil
+}

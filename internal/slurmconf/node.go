@@ -1,0 +1,71 @@
+package slurmconf
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// Node is what Slurm's configuration says about one node. The zero value knows nothing.
+type Node struct {
+	Listed                 bool   // slurm.conf has it, so it is not a dynamic node
+	Gres                   string // as in "gpu:a100:4,shard:8"; for a dynamic node, GresTypes
+	Constrained            bool   // Slurm is told to fence devices
+	StepLimit, EpilogLimit time.Duration
+	GresConf               GresConf
+	Version                string // of the running Slurm, as in "23.11.4". The caller sets it.
+}
+
+// Node describes a node. Its limits are those after which Slurm drains it; 0 is none.
+func (c *Conf) Node(name string) Node {
+	seconds := func(text string) time.Duration {
+		n, _ := strconv.ParseUint(text, 10, 16)
+		return time.Duration(n) * time.Second
+	}
+	node := Node{
+		Gres:        c.Get("grestypes"),
+		Constrained: c.constrained && strings.Contains(c.Get("taskplugin"), "cgroup"),
+		StepLimit:   seconds(cmp.Or(c.Get("unkillablesteptimeout"), "60")),
+		EpilogLimit: seconds(cmp.Or(c.Get("epilogtimeout"), c.Get("prologepilogtimeout"))),
+		GresConf:    c.gresConf(name),
+	}
+	inherited := ""
+	for _, l := range c.lines {
+		if strings.EqualFold(l.Get("nodename"), "default") {
+			inherited = cmp.Or(l.Get("gres"), inherited)
+		} else if slices.Contains(l.Names("nodename"), name) {
+			node.Listed, node.Gres = true, cmp.Or(l.Get("gres"), inherited)
+		}
+	}
+	return node
+}
+
+// MayShareGPUs reports whether the node may have a GRES by which jobs share a GPU.
+func (n Node) MayShareGPUs() bool { return n.Gres == "" || n.Count("shard")+n.Count("mps") > 0 }
+
+// Count returns how many of a kind of GRES the node has. Without Listed, 0 is none and
+// any other number is perhaps some.
+func (n Node) Count(kind string) (count int) {
+	for _, r := range parseGres(n.Gres) {
+		if r.name == kind {
+			count += r.count
+		}
+	}
+	return count
+}
+
+// NoConsume reports whether Slurm gives the node's GPUs to any number of jobs at once.
+func (n Node) NoConsume() bool {
+	return slices.ContainsFunc(parseGres(n.Gres), func(r resource) bool { return r.name == "gpu" && r.noConsume })
+}
+
+// MixesShardsAndWholeGPUs reports whether Slurm may give a whole GPU to one job while another has a shard of it.
+func (n Node) MixesShardsAndWholeGPUs() bool {
+	var year, month, patch int
+	_, _ = fmt.Sscanf(cmp.Or(n.Version, release), "%d.%d.%d", &year, &month, &patch)
+	isFixed := slices.Compare([]int{year, month, patch}, []int{23, 11, 5}) >= 0
+	return !isFixed && n.Count("shard") > 0 && !n.GresConf.HasTopology
+}
