@@ -301,8 +301,9 @@ func TestEachTaskGetsTheResultOfItsOwnGPU(t *testing.T) {
 }
 
 func TestRepairBeforeAStepChangesOnlyThatStepsGPUs(t *testing.T) {
-	for name, usable := range map[string][]int{"fenced": {1}, "unfenced": nil} {
+	for name, usable := range map[string][]int{"fenced": {1}, "unfenced": nil, "the fence has failed": nil} {
 		h := newHost(t, "default=exclusive", 0, 1, 2)
+		h.slurm.Constrained = name != "unfenced"
 		dead, next := h.begin(1, 0), h.begin(2, 0)
 		_, err := dead.ask(h.node(), dead.grant("0,1,2"), nvidia.Shared)
 		require.NoError(t, err)

@@ -133,3 +133,15 @@ func TestTaskWithMPSNeverRunsWithoutADaemon(t *testing.T) {
 		s.die()
 	}
 }
+
+func TestRepairBeforeAStepStopsOnlyTheDaemonsOnItsGPUs(t *testing.T) {
+	h := newHost(t, "", 0, 1)
+	dead, next := h.begin(1, 0), h.begin(2, 0)
+	_, err := dead.startMPS()
+	require.NoError(t, err)
+	dead.die()
+	require.NoError(t, next.claim("", 1))
+	assert.FileExists(t, h.path("steps/"+dead.folder+"/mps0"))
+	require.NoError(t, next.claim("", 0))
+	assert.Empty(t, h.leftovers())
+}

@@ -20,7 +20,7 @@ func TestFolderMustBeRootsAlone(t *testing.T) {
 		"a group may enter":      {facts{mode: folder | 0o710}, "must have mode 0700, but has 0710"},
 		"a group may write":      {facts{mode: folder | 0o720}, "must have mode 0700, but has 0720"},
 		"others may read":        {facts{mode: folder | 0o704}, "must have mode 0700, but has 0704"},
-		"a link":                 {facts{mode: unix.S_IFLNK | 0o700}, "must be a folder"},
+		"a link":                 {facts{mode: unix.S_IFLNK | 0o700}, "must be a directory"},
 		"a user's":               {facts{mode: folder | 0o700, owner: 1004}, "owned by uid 1004"},
 		"a group may write /run": {facts{mode: folder | 0o700, parentMode: 0o775}, "/run must be writable by root alone"},
 		"others may write /run":  {facts{mode: folder | 0o700, parentMode: 0o757}, "/run must be writable by root alone"},
