@@ -24,8 +24,8 @@ func admit(ours claim, gpus []gpuState, overlaps bool) (gpu int, err error) {
 		return 0, mps.ErrOverlap
 	}
 	for i, gpu := range gpus {
-		// A weak claim and the job-wide mode promise no task a mode, so no daemon is in their way.
-		if gpu.daemon != nil && !ours.Weak && ours.ID != externStep {
+		// The job-wide mode promises no task a mode, so no daemon is in its way.
+		if gpu.daemon != nil && ours.ID != externStep {
 			if err := gpu.daemon.Refusal(ours.MPS, oneServesAll); err != nil {
 				return i, err
 			}
@@ -46,7 +46,7 @@ func (c claim) conflict(other claim, hasDaemon bool) error {
 	// The job-wide mode has no task, so it can wait until the steps inside it have ended.
 	waits := other.Job == c.Job && c.ID == externStep && other.ID != externStep
 	switch {
-	case c.Folder == other.Folder, c.Weak, other.Weak:
+	case c.Folder == other.Folder, other.Weak:
 	case other.MPS && other.Job != c.Job:
 		return fmt.Errorf("the MPS daemon of %s serves it: wait for that job", other)
 	case !overrides && !waits && other.request() != c.request():

@@ -58,13 +58,11 @@ func TestWhoMayClaim(t *testing.T) {
 		"around a step with the same":  {asks(1, interactiveStep, "shared"), []gpuState{live(step)}, ""},
 		"the job-wide mode around one": {asks(1, externStep, "prohibited"), []gpuState{live(step)}, ""},
 		"over a partition's default":   {asks(1, 1, "prohibited"), []gpuState{live(weak(step))}, ""},
-		"a default under a request":    {weak(asks(1, 1, "prohibited")), []gpuState{live(step)}, ""},
 
 		"another mode under a daemon":          {step, []gpuState{scripts}, served},
 		"exclusive under a daemon":             {asks(1, 0, "exclusive"), []gpuState{scripts}, served},
 		"on a GPU that its holders do not use": {nextShared, []gpuState{{daemon: steps.daemon}}, served},
 		"before the script's daemon starts":    {step, []gpuState{live(mpsScript)}, held},
-		"a default under a daemon":             {weak(nextShared), []gpuState{steps}, ""},
 		"the job-wide mode, late":              {asks(1, externStep, "exclusive"), []gpuState{scripts}, ""},
 		"a script that starts late":            {script, []gpuState{steps}, served},
 		"the script's daemon":                  {mpsStep, []gpuState{scripts, scripts}, ""},

@@ -4,24 +4,24 @@ import (
 	"fmt"
 	"slices"
 
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
 )
 
 // claimGPUs locks a group's GPUs, has the claim admitted, writes it, and settles them. It returns
-// their mode, or none if they differ, as they can under a partition's default. It calls workingOn
+// what they have got: no mode if they differ, as they can for a claim that yields. It calls workingOn
 // with the subject of each error that may follow.
-func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn func(subject string)) (nvidia.Mode, error) {
+func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn func(subject string)) (got config.Request, err error) {
 	// Every process takes its locks in this order, so none can wait for another in a circle.
 	devices := g.gpus.Whole().Devices()
-	if req.sharedBy != "" || len(devices) == 0 {
-		return req.request.Mode, n.verifyUnchanged(req, g, workingOn)
+	if len(devices) == 0 {
+		return config.Request{Mode: nvidia.Shared}, nil // they are all MIG instances
 	}
-	ours := claim{Step: req.step, Mode: req.request.Mode, Weak: req.request.Weak, MPS: req.request.MPS}
-	var err error
+	ours := claim{Step: req.step, Mode: req.Mode, MPS: req.MPS}
 	if ours.Folder, err = req.folder(); err != nil {
-		return "", err
+		return got, err
 	}
 
 	// Lock and examine every GPU before changing any, so that a refusal changes nothing.
@@ -30,19 +30,22 @@ func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn 
 		workingOn(nvidia.Path(device))
 		unlock, err := n.records.lock(device, rundir.Lock)
 		if err != nil {
-			return "", err
+			return got, err
 		}
 		defer unlock()
 		gpu, _ := g.gpus.Find(device)
 		if records[i], err = n.loadOrBegin(gpu, req.unfenced); err != nil {
-			return "", err
+			return got, err
 		}
 		gpus[i].live, _ = n.steps.split(records[i])
 		gpus[i].daemon = daemons.On(device)
 	}
-	if i, err := admit(ours, gpus, g.overlaps); err != nil {
-		workingOn(nvidia.Path(devices[i]))
-		return "", err
+	at, conflict := admit(ours, gpus, g.overlaps)
+	if req.yields {
+		ours.Weak, ours.MPS = true, ours.MPS && conflict == nil
+	} else if conflict != nil {
+		workingOn(nvidia.Path(devices[at]))
+		return got, conflict
 	}
 
 	var modes []nvidia.Mode
@@ -56,17 +59,17 @@ func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn 
 		// worker finds a claim on an unchanged GPU, which is harmless; the other order
 		// loses the change.
 		if err := n.writeClaim(device, r, ours); err != nil {
-			return "", err
+			return got, err
 		}
 		if err := n.settle(device, r, ours.String()); err != nil {
-			return "", err
+			return got, err
 		}
 		modes = append(modes, r.Confirmed)
 	}
 	if len(slices.Compact(modes)) > 1 {
-		return "", nil
+		return got, nil
 	}
-	return modes[0], nil
+	return config.Request{Mode: modes[0], MPS: ours.MPS && modes[0] == nvidia.Exclusive}, nil
 }
 
 // loadOrBegin returns a locked GPU's record, or a new one if it has none that is about this card.
@@ -94,16 +97,19 @@ func (n *Node) loadOrBegin(gpu nvidia.GPU, unfenced bool) (*record, error) {
 	return r, nil
 }
 
-// verifyUnchanged handles GPUs that other jobs may share. They must be in the mode already.
-func (n *Node) verifyUnchanged(req stepRequest, g group, workingOn func(subject string)) error {
-	for _, gpu := range g.gpus.Whole() {
+// verifyUnchanged handles GPUs that we may not change. They must be in the mode already.
+func (n *Node) verifyUnchanged(req stepRequest, g group, workingOn func(subject string)) (err error) {
+	for _, gpu := range g.gpus {
 		workingOn(nvidia.Path(gpu.Device))
-		mode, err := n.driver.Mode(gpu.UUID)
+		mode := nvidia.Shared
+		if !gpu.MIG {
+			mode, err = n.driver.Mode(gpu.UUID)
+		}
 		if err != nil {
 			return err
 		}
-		if mode != req.request.Mode {
-			return fmt.Errorf("other jobs may share it (%s is set), so it stays %s: ask for a whole GPU", req.sharedBy, mode)
+		if mode != req.Mode {
+			return fmt.Errorf("%s, so it stays %s: %s", req.doubt.Cause, mode, req.doubt.Cure)
 		}
 	}
 	return nil

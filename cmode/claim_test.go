@@ -115,7 +115,7 @@ func TestPartitionsDefaultTellsATaskOnlyAModeThatAllItsGPUsHave(t *testing.T) {
 	require.NoError(t, strong.claim(nvidia.Prohibited, 0))
 	weak.fences = [][]int{{0}, {1}, {0, 2}}
 	var told []any
-	for _, result := range weak.launch(h.node(), weak.grant("0,1,2"), config.Request{Mode: nvidia.Shared, Weak: true}) {
+	for _, result := range weak.launchWith(h.node(), weak.grant("0,1,2"), cmode.Ask{Request: config.Request{Mode: nvidia.Shared}, Source: cmode.FromPartition}) {
 		told = append(told, result.Got.Mode, result.InForce)
 	}
 	assert.Equal(t, []any{nvidia.Prohibited, true, nvidia.Shared, true, nvidia.Mode(""), false}, told)
@@ -240,18 +240,18 @@ func TestStepThatDiesDuringAChangeIsNotForgotten(t *testing.T) {
 func TestJobWideModeComesFromThePrologsNote(t *testing.T) {
 	h := newHost(t, "", 0, 1)
 	job := h.begin(1, cmode.ExternStep)
-	_, request, err := h.node().Notes.For(job.Step)
+	noted, err := h.node().Notes.Read(1)
 	require.NoError(t, err)
-	assert.Zero(t, request)
+	assert.Zero(t, noted)
 
-	require.NoError(t, h.node().Notes.Write(1, job.grant("1"), config.Request{Mode: nvidia.Shared}))
-	grant, request, err := h.node().Notes.For(job.Step)
+	require.NoError(t, h.node().Notes.Write(1, cmode.Noted{Kind: cmode.JobNote, Request: config.Request{Mode: nvidia.Shared}, GPUs: "1"}))
+	noted, err = h.node().Notes.Read(1)
 	require.NoError(t, err)
-	require.NoError(t, job.launch(h.node(1), grant, request)[0].Err)
+	require.NoError(t, job.launch(h.node(1), noted.Grant(), noted.Request)[0].Err)
 	assert.Equal(t, "ES", h.modes())
 
 	require.NoError(t, os.WriteFile(h.path("job1"), []byte(`{"version":1,"mode":"odd"}`), 0o600))
-	_, _, err = h.node().Notes.For(job.Step)
+	_, err = h.node().Notes.Read(1)
 	assert.ErrorContains(t, err, "job1: it is damaged")
 	job.end()
 	h.epilog(1)

@@ -15,8 +15,8 @@ import (
 // findDaemons clears a group's GPUs of what ended steps have left, and returns the job's daemons.
 func (n *Node) findDaemons(req stepRequest, g group) (mps.Holds, error) {
 	devices := g.gpus.Devices()
-	if req.request.MPS {
-		if err := mps.CheckGPUs(g.gpus, req.sharedBy); err != nil {
+	if req.MPS {
+		if err := mps.CheckGPUs(g.gpus, req.doubt, n.slurm); err != nil {
 			return nil, err
 		}
 	}
@@ -53,15 +53,16 @@ func (n *Node) holdDaemon(ctx context.Context, req stepRequest, g group, tasks T
 	return &held.Daemon, held.Warning, nil
 }
 
-// withJobsDaemon is for a step without a request. Its programs could not use the GPUs of a
-// daemon in any other way. It does not hold the daemon.
-func (n *Node) withJobsDaemon(results []Result, step Step, grant Grant, facts fence.Facts) []Result {
+// offerJobsDaemon is for tasks that hold no daemon, and have no request of their own. Their programs
+// could not use the GPUs of a daemon in any other way.
+func (n *Node) offerJobsDaemon(results []Result, step Step, grant Grant, facts fence.Facts) {
 	if grant.pipes != "" && !mps.IsOurs(grant.pipes) {
-		return results
+		return
 	}
 	daemons, _ := n.daemons.Of(step.Job, fence.Union(facts.Tasks).Usable) // the end of the step that holds it reports that
 	for i, task := range facts.Tasks {
-		results[i].Client, results[i].Notice = daemons.Pick(task.Usable, facts.Granted, grant.pipes)
+		if results[i].Client == nil && results[i].Err == nil {
+			results[i].Client, results[i].Notice = daemons.Pick(task.Usable, facts.Granted, grant.pipes)
+		}
 	}
-	return results
 }

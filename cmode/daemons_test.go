@@ -89,8 +89,7 @@ func TestInsideAScriptWithMPSAStepGetsOneDaemonWithTheJobsName(t *testing.T) {
 			asked <- fmt.Sprint(d.Devices(), d.Named)
 			return d, nil
 		}
-		grant, _ := s.Grant(map[string]string{"SLURM_STEP_GPUS": "0,1", "SLURM_STEP_GPU_CMODE": outer})
-		results := s.launch(h.node(), grant, config.Request{Mode: nvidia.Exclusive, MPS: true})
+		results := s.launchWith(h.node(), s.grant("0,1"), cmode.Ask{Request: config.Request{Mode: nvidia.Exclusive, MPS: true}, WantsOneDaemon: outer == "mps"})
 		s.die()
 		require.Len(t, asked, len(want))
 		for range want {
@@ -119,6 +118,8 @@ func TestTaskWithMPSNeverRunsWithoutADaemon(t *testing.T) {
 	}{
 		"a MIG instance":        {[]int{0}, func(h *host) { h.driver.GPUs[0].MIG = true }},
 		"MIG, and no fence":     {nil, func(h *host) { h.driver.GPUs[1].MIG = true }},
+		"beside gres/mps":       {[]int{0}, func(h *host) { h.slurm = slurmconf.Node{Listed: true, Gres: "gpu:2,mps:200"} }},
+		"another vendor's GPU":  {[]int{-1}, func(h *host) { require.NoError(t, os.WriteFile(h.root+"/dev/kfd", nil, 0o666)) }},
 		"the driver refuses it": {[]int{0}, func(h *host) { h.failOn("Mode", lost) }},
 		"two vendors, and no fence": {nil, func(h *host) {
 			h.slurm = slurmconf.Node{Listed: true, Gres: "gpu:4"}

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/slurmconf"
 )
@@ -72,9 +73,8 @@ func TestUnfencedNodeWithTwoVendorsChangesNothing(t *testing.T) {
 	h.slurm = slurmconf.Node{Listed: true, Gres: "gpu:a100:2,gpu:mi250:2"}
 	s := h.begin(1, 0)
 	defer s.die()
-	outcome, err := s.ask(h.node(), s.grant("0"), nvidia.Shared)
-	require.NoError(t, err)
-	assert.Contains(t, outcome.Warning, "several vendors")
+	_, err := s.ask(h.node(), s.grant("0"), nvidia.Shared)
+	assert.ErrorContains(t, err, "several vendors")
 	assert.Equal(t, "EE", h.modes())
 }
 
@@ -115,22 +115,96 @@ func TestGPUThatOthersMayShareNeverChanges(t *testing.T) {
 	}
 }
 
-func TestMIGInstanceGetsAWarningAndNoMode(t *testing.T) {
-	h := newHost(t, "", 0, 1, 2)
-	h.driver.GPUs[0].MIG = true
+func TestGPUWithoutModesIsSharedAndNothingElse(t *testing.T) {
+	const kfd = -1 // as the test's fence calls /dev/kfd
+	for name, c := range map[string]struct {
+		usable      []int
+		list, modes string
+	}{
+		"a MIG instance":       {[]int{0}, "0", "EEE"},
+		"beside a whole GPU":   {[]int{0, 1}, "0,1", "ESE"},
+		"another vendor's GPU": {[]int{kfd}, "3", "EEE"},
+	} {
+		h := newHost(t, "", 0, 1, 2)
+		require.NoError(t, os.WriteFile(h.root+"/dev/kfd", nil, 0o666))
+		h.driver.GPUs[0].MIG = true
+		s := h.begin(1, 0)
+		for _, mode := range []nvidia.Mode{nvidia.Exclusive, nvidia.Prohibited} {
+			_, err := s.ask(h.node(c.usable...), s.grant(c.list), mode)
+			assert.ErrorContains(t, err, "no compute modes: ask for shared", name)
+		}
+		assert.Equal(t, "EEE", h.modes(), name)
+		result, err := s.ask(h.node(c.usable...), s.grant(c.list), nvidia.Shared)
+		require.NoError(t, err, name)
+		assert.True(t, result.InForce, name)
+		assert.Equal(t, c.modes, h.modes(), name)
+		assert.Empty(t, s.end())
+
+		partitions := cmode.Ask{Request: config.Request{Mode: nvidia.Prohibited}, Source: cmode.FromPartition}
+		assert.NoError(t, s.launchWith(h.node(c.usable...), s.grant(c.list), partitions)[0].Err, name)
+		s.die()
+	}
+}
+
+func TestInDoubtNothingChangesAndOnlyARequestThatIsNotMetIsRefused(t *testing.T) {
+	h := newHost(t, "", 0, 1)
+	h.driver.GPUs[1].Model = "faster"
+	s := h.begin(1, 0)
+	_, err := s.ask(h.node(), s.grant("0"), nvidia.Exclusive)
+	assert.NoError(t, err)
+	h.driver.Poke(0, nvidia.Shared)
+	_, err = s.ask(h.node(), s.grant("0"), nvidia.Shared)
+	assert.EqualError(t, err, "cannot set /dev/nvidia1 to shared: the node's GPUs are of different models, "+
+		"and CUDA may number them otherwise than Slurm, so it stays exclusive: export CUDA_DEVICE_ORDER=PCI_BUS_ID")
+	result := s.launchWith(h.node(), s.grant("0"), cmode.Ask{Request: config.Request{Mode: nvidia.Prohibited}, Source: cmode.FromPartition})[0]
+	assert.Equal(t, cmode.Result{}, result)
+	assert.Equal(t, "SE", h.modes())
+	assert.Empty(t, h.leftovers())
+}
+
+func TestStepThatInheritsItsJobsModeYieldsToEveryOtherStep(t *testing.T) {
+	h := newHost(t, "", 0)
+	h.slurm = slurmconf.Node{Gres: "gpu"}
+	jobs := cmode.Ask{Request: config.Request{Mode: nvidia.Shared}, Source: cmode.FromJob}
+	first, strong, second := h.begin(1, 0), h.begin(1, 1), h.begin(1, 2)
+	noList := cmode.Grant{OfJob: func() (string, error) { return "0", nil }}
+	require.NoError(t, first.launchWith(h.node(), noList, jobs)[0].Err)
+	assert.Equal(t, "S", h.modes())
+	require.NoError(t, strong.claim(nvidia.Prohibited, 0))
+	result := second.launchWith(h.node(), second.grant("0"), jobs)[0]
+	require.NoError(t, result.Err)
+	assert.Equal(t, nvidia.Prohibited, result.Got.Mode)
+	seen := h.modes()
+	for _, s := range []*step{strong, first, second} {
+		require.Empty(t, s.end())
+		seen += h.modes()
+	}
+	assert.Equal(t, "PSSE", seen)
+}
+
+func TestStepThatInheritsMPSStartsNoDaemonUnderAnotherStepsMode(t *testing.T) {
+	for _, mode := range []nvidia.Mode{nvidia.Shared, nvidia.Exclusive} {
+		h := newHost(t, "", 0)
+		strong, terminal := h.begin(1, 0), h.begin(1, 1)
+		require.NoError(t, strong.claim(mode, 0))
+		result := terminal.launchWith(h.node(), terminal.grant("0"), cmode.Ask{Request: config.Request{Mode: nvidia.Exclusive, MPS: true}, Source: cmode.FromJob})[0]
+		assert.NoError(t, result.Err)
+		assert.Equal(t, config.Request{Mode: mode}, result.Got)
+		strong.die()
+		terminal.die()
+	}
+}
+
+func TestStepThatHasTurnedItsJobsGPUsDownRunsWhateverTheDriverDoes(t *testing.T) {
+	h := newHost(t, "", 0, 1)
+	h.slurm = slurmconf.Node{Gres: "gpu"}
+	h.failOn("SetMode", lost)
 	s := h.begin(1, 0)
 	defer s.die()
-	for _, c := range []struct {
-		usable  []int
-		list    string
-		inForce bool
-		modes   string
-	}{{[]int{0}, "0", false, "EEE"}, {nil, "2", false, "EEE"}, {[]int{0, 1}, "0,1", true, "ESE"}} {
-		outcome, err := s.ask(h.node(c.usable...), s.grant(c.list), nvidia.Shared)
-		require.NoError(t, err)
-		assert.Contains(t, outcome.Warning, "MIG")
-		assert.Equal(t, c.inForce, outcome.InForce)
-		assert.Equal(t, c.modes, h.modes())
+	inherited := cmode.Ask{Request: config.Request{Mode: nvidia.Shared}, Source: cmode.FromVariable}
+	for jobs, runs := range map[string]bool{"0": true, "0,1": false} {
+		result := s.launchWith(h.node(), cmode.Grant{OfJob: func() (string, error) { return jobs, nil }}, inherited)[0]
+		assert.Equal(t, runs, result.Err == nil, jobs)
 	}
 }
 
@@ -144,9 +218,9 @@ func FuzzGPUList(f *testing.F) {
 			requireShortPlainLine(t, err)
 			return
 		}
-		require.Regexp(t, `^\d+(,\d+)*$`, text)
+		require.Regexp(t, `^(\d+(,\d+)*)?$`, text)
 		require.Less(t, len(text), 1024, "the hook may have cut it")
 		slices.Sort(positions)
-		require.Len(t, slices.Compact(positions), strings.Count(text, ",")+1)
+		require.Len(t, slices.Compact(positions), min(strings.Count(text, ",")+1, len(text)))
 	})
 }

@@ -1,7 +1,6 @@
 package cmode
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"strconv"
@@ -16,10 +15,9 @@ import (
 // gatherFacts asks Slurm's variables, its configuration and the kernel, but not the driver.
 func (n *Node) gatherFacts(step Step, grant Grant, tasks Tasks) (fence.Facts, error) {
 	files, filesErr := fence.ListFiles(n.root)
-	granted, listErr := parseList(grant.list)
 	facts := fence.Facts{
-		Granted:      granted,
-		Instances:    grant.instances,
+		Visible:      grant.visible,
+		BusOrder:     grant.busOrder,
 		Constrained:  n.slurm.Constrained,
 		Worker:       n.ownFence(files),
 		WorkerInStep: step.depth() < numberedDepth || fence.IsCgroupV1(n.root),
@@ -31,7 +29,7 @@ func (n *Node) gatherFacts(step Step, grant Grant, tasks Tasks) (fence.Facts, er
 	for _, answer := range tasks.Probe(files.Paths()) {
 		facts.Tasks = append(facts.Tasks, files.Read(answer))
 	}
-	return facts, cmp.Or(filesErr, listErr)
+	return facts, filesErr
 }
 
 func (n *Node) ownFence(files fence.Files) fence.Fence { return files.Read(n.probe(files.Paths())) }
@@ -49,6 +47,9 @@ const maxList = 1000
 
 // parseList reads Slurm's list of GPUs, such as "0,2,3".
 func parseList(text string) ([]int, error) {
+	if text == "" {
+		return nil, nil
+	}
 	var positions []int
 	for field := range strings.SplitSeq(text, ",") {
 		n, err := strconv.ParseUint(field, 10, 16)

@@ -186,7 +186,11 @@ func (t tasks) StartDaemon(_ int, daemon mps.Daemon, _ time.Duration) (mps.Start
 
 // launch takes the path of a job's step, and returns each task's result.
 func (s *step) launch(worker *cmode.Node, grant cmode.Grant, request config.Request) []cmode.Result {
-	results, _ := worker.StartTasks(s.Step, grant, request, tasks{s, worker})
+	return s.launchWith(worker, grant, cmode.Ask{Request: request})
+}
+
+func (s *step) launchWith(worker *cmode.Node, grant cmode.Grant, ask cmode.Ask) []cmode.Result {
+	results, _ := worker.StartTasks(s.Step, grant, ask, tasks{s, worker})
 	return results
 }
 

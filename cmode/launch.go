@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -34,8 +33,8 @@ type Tasks interface {
 // Result is the answer for one task.
 type Result struct {
 	InForce bool           // the task has a GPU in the mode
-	Warning string         // for the user, if some GPU of the task has no mode
 	Err     error          // the task must not run
+	Ignored error          // the task runs all the same, since it has turned its job's GPUs down
 	Got     config.Request // with InForce
 	Paths   []string       // of its GPUs
 	Client  *mps.Client    // if it is to use a daemon
@@ -49,59 +48,88 @@ type Result struct {
 // has changed, also after an error.
 //
 // It also reports whether the driver now has GPUs open that are not the job's.
-func (n *Node) StartTasks(step Step, grant Grant, request config.Request, tasks Tasks) (results []Result, opensOthers bool) {
-	facts, factsErr := n.gatherFacts(step, grant, tasks)
+func (n *Node) StartTasks(step Step, grant Grant, ask Ask, tasks Tasks) (results []Result, opensOthers bool) {
+	facts, filesErr := n.gatherFacts(step, grant, tasks)
+	req := stepRequest{step: step, Ask: ask, scope: scope{list: grant.list, none: true}}
+	if ask.Asks() {
+		req.scope = scopeOf(ask, grant, n.slurm, fence.Union(facts.Tasks))
+	}
+	var listErr error
+	facts.Granted, listErr = parseList(req.list)
 	limit := n.limits.ofLaunch(step)
 	tasks.SetDeadline(limit.deadline())
 	ctx, stop := limit.start()
 	defer stop()
 
-	sharedBy := grant.sharedBy(n.slurm)
-	if request.Mode == "" || sharedBy != "" {
+	results = make([]Result, len(facts.Tasks))
+	if req.none || req.doubt != nil {
 		n.repairBefore(step, facts)
 	}
-	if request.Mode == "" || (request.Weak && sharedBy != "") {
-		return n.withJobsDaemon(make([]Result, len(facts.Tasks)), step, grant, facts), false
-	}
 	dirErr := n.dir.Check()
-	if err := cmp.Or(dirErr, factsErr); err != nil {
-		return slices.Repeat([]Result{refusal(request, fence.TheGPUs, err)}, len(facts.Tasks)), false
+	switch err := cmp.Or(dirErr, filesErr, listErr); {
+	case req.none, req.ignoresDoubt():
+	case ask.Refusal != nil:
+		results = slices.Repeat([]Result{{Err: ask.Refusal}}, len(results))
+	case err != nil:
+		results = slices.Repeat([]Result{req.refusal(fence.TheGPUs, err)}, len(results))
+	default:
+		results, opensOthers = n.claimForTasks(ctx, req, facts, tasks)
 	}
+	if req.optional {
+		for i := range results {
+			results[i].Ignored, results[i].Err = results[i].Err, nil
+		}
+	}
+	if req.none || req.yields {
+		n.offerJobsDaemon(results, step, grant, facts)
+	}
+	return results, opensOthers
+}
 
+// claimForTasks is the part of a launch that needs the driver.
+func (n *Node) claimForTasks(ctx context.Context, req stepRequest, facts fence.Facts, tasks Tasks) (results []Result, opensOthers bool) {
 	if len(fence.Union(facts.Tasks).Usable) > 0 {
 		facts.GPUs, facts.DriverErr = n.cards.list(ctx)
 	}
 	choice := fence.Choose(facts)
+	req.doubt = cmp.Or(req.doubt, choice.Doubt)
+	if req.ignoresDoubt() {
+		return make([]Result, len(facts.Tasks)), choice.OpensOthers
+	}
 	if ctx.Err() != nil {
-		ctx, stop = limit.startOvertime()
+		var stop func()
+		ctx, stop = n.limits.ofLaunch(req.step).startOvertime()
 		defer stop()
 	}
 	groups := groupsOf(choice)
-	if request.MPS && grant.insideMPS {
-		groups = n.withOneDaemon(groups, step, facts.OfStep(choice))
+	if req.MPS && req.WantsOneDaemon {
+		groups = n.withOneDaemon(groups, req.step, facts.OfStep(choice))
 	}
-	results = n.startGroups(ctx, choice, groups, tasks, stepRequest{
-		gpuCount: len(facts.Granted),
-		step:     step,
-		request:  request,
-		sharedBy: sharedBy,
-		unfenced: choice.Unfenced,
-		folder:   sync.OnceValues(func() (string, error) { return n.steps.begin(step, tasks) }),
-	})
-	if request.Weak {
-		results = n.withJobsDaemon(results, step, grant, facts)
-	}
-	return results, choice.OpensOthers
+	req.gpuCount, req.unfenced = len(facts.Granted), choice.Unfenced
+	req.folder = sync.OnceValues(func() (string, error) { return n.steps.begin(req.step, tasks) })
+	return n.startGroups(ctx, choice, groups, tasks, req), choice.OpensOthers
 }
 
 // stepRequest is what holds for all of a step's claims.
 type stepRequest struct {
+	Ask
+	scope
 	step     Step
-	request  config.Request
-	gpuCount int    // how many Slurm gave it
-	sharedBy string // the variable that shows other jobs may use the same GPUs
+	gpuCount int // how many Slurm gave it
 	unfenced bool
 	folder   func() (string, error) // makes and locks the step's, at the first call
+}
+
+// ignoresDoubt is true for a partition's default, which in doubt changes nothing and is not refused.
+func (req stepRequest) ignoresDoubt() bool { return req.doubt != nil && req.Source == FromPartition }
+
+// acceptsNoMode reports whether a GPU that has no modes will do. Any number of processes can use one.
+func (req stepRequest) acceptsNoMode() bool {
+	return req.Mode == nvidia.Shared || req.Source == FromPartition
+}
+
+func (req stepRequest) refusal(subject string, err error) Result {
+	return Result{Err: fmt.Errorf("cannot set %s to %s: %w", subject, req.Request, err)}
 }
 
 // group is the tasks that have the same GPUs, or that are to have the same MPS daemon.
@@ -113,7 +141,7 @@ type group struct {
 
 func groupsOf(choice fence.Choice) (groups []group) {
 	for task, chosen := range choice.Tasks {
-		if chosen.Err != nil {
+		if len(chosen.GPUs) == 0 {
 			continue
 		}
 		i := slices.IndexFunc(groups, func(g group) bool { return slices.Equal(g.gpus, chosen.GPUs) })
@@ -140,8 +168,10 @@ func (n *Node) startGroups(ctx context.Context, choice fence.Choice, groups []gr
 	}
 	results := make([]Result, len(choice.Tasks))
 	for task, chosen := range choice.Tasks {
-		if chosen.Err != nil {
-			results[task] = refusal(req.request, chosen.Subject, chosen.Err)
+		if errors.Is(chosen.Err, fence.ErrOtherVendor) && req.acceptsNoMode() {
+			results[task] = Result{Got: req.Request, InForce: req.Mode == nvidia.Shared}
+		} else if chosen.Err != nil {
+			results[task] = req.refusal(chosen.Subject, chosen.Err)
 		}
 	}
 	for i, g := range groups {
@@ -156,45 +186,37 @@ func (n *Node) startGroups(ctx context.Context, choice fence.Choice, groups []gr
 	return results
 }
 
+var errMIG = errors.New("a MIG instance has no compute modes: ask for shared, for no mode, or for a GPU without MIG")
+
 func (n *Node) startGroup(ctx context.Context, req stepRequest, g group, tasks Tasks) Result {
-	devices := g.gpus.Whole().Devices()
-	result := Result{Paths: nvidia.Paths(devices)}
 	daemons, err := n.findDaemons(req, g)
 	if err != nil {
-		return refusal(req.request, nvidia.Path(g.gpus.Devices()[0]), err)
+		return req.refusal(nvidia.Path(g.gpus.Devices()[0]), err)
+	}
+	if mig := g.gpus.WithMIG(); len(mig) > 0 && req.doubt == nil && !req.acceptsNoMode() {
+		return req.refusal(nvidia.Path(mig[0].Device), errMIG)
 	}
 
 	var subject atomic.Value // the GPU being worked on, since a call that hangs returns no error
 	subject.Store(fence.TheGPUs)
-	mode, err := timed.Start(func() (nvidia.Mode, error) {
-		return n.claimGPUs(req, g, daemons, func(working string) { subject.Store(working) })
+	workingOn := func(path string) { subject.Store(path) }
+	got, err := timed.Start(func() (config.Request, error) {
+		if req.doubt != nil {
+			return req.Request, n.verifyUnchanged(req, g, workingOn)
+		}
+		return n.claimGPUs(req, g, daemons, workingOn)
 	}).Wait(ctx)
 	if err != nil {
 		path := subject.Load().(string)
-		return refusal(req.request, path, n.records.blame(path, err))
+		return req.refusal(path, n.records.blame(path, err))
 	}
 
-	result.Got, result.InForce = config.Request{Mode: mode, MPS: req.request.MPS}, len(devices) > 0 && mode != ""
-	if mig := nvidia.Paths(g.gpus.WithMIG().Devices()); len(mig) > 0 && !req.request.Weak {
-		result.Warning = fmt.Sprintf("mode %s is not set on %s: the plugin sets no mode for a MIG instance", req.request, strings.Join(mig, ", "))
-	}
-	if req.request.MPS {
-		if result.daemon, result.Notice, err = n.holdDaemon(ctx, req, g, tasks); err != nil {
-			return refusal(req.request, result.Paths[0], err)
+	result := Result{Got: got, InForce: got.Mode != "", Paths: nvidia.Paths(g.gpus.Devices())}
+	if got.MPS {
+		result.daemon, result.Notice, err = n.holdDaemon(ctx, req, g, tasks)
+		if err != nil {
+			return req.refusal(result.Paths[0], err)
 		}
 	}
 	return result
-}
-
-// refusal keeps a task from running, unless the error only says that there is no mode to set.
-func refusal(request config.Request, subject string, err error) Result {
-	var noMode fence.NoMode
-	harmless := errors.As(err, &noMode) && (!request.MPS || noMode == fence.ErrOtherVendor)
-	switch {
-	case !harmless:
-		return Result{Err: fmt.Errorf("cannot set %s to %s: %w", subject, request, err)}
-	case request.Weak:
-		return Result{}
-	}
-	return Result{Warning: fmt.Sprintf("mode %s is not set: %v", request, err)}
 }

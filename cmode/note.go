@@ -8,65 +8,78 @@ import (
 	"gpu_cmode/internal/rundir"
 )
 
-// note carries what only a job's prolog can see to the job's steps: its request and its
-// GPUs to the extern step, or its partition's default to all.
+// note carries to a job's steps what only its prolog can see. A job has one on each node.
 type note struct {
 	Version int         `json:"version"`
-	Mode    nvidia.Mode `json:"mode"`
+	Mode    nvidia.Mode `json:"mode,omitempty"`
 	GPUs    string      `json:"gpus"`
 	MPS     bool        `json:"mps,omitempty"`
 }
 
 // Valid implements rundir.Content.
-func (n *note) Valid() bool { return n.Mode.Valid() }
+func (n *note) Valid() bool { return n.Mode.Valid() || n.Mode == "" && !n.MPS }
+
+// NoteKind starts the name of a note's file. spank/state.c looks for the same names.
+type NoteKind string
+
+// The kinds of note. Each has the job's GPUs.
+const (
+	JobNote     NoteKind = "job"     // with the mode that sbatch or salloc gave the job
+	DefaultNote NoteKind = "default" // with its partition's default
+	GPUsNote    NoteKind = "gpus"    // with no mode: that of one srun is not the job's
+)
+
+var noteKinds = []NoteKind{JobNote, DefaultNote, GPUsNote}
+
+// Noted is what a job's prolog has left. Its Kind is empty if that is nothing.
+type Noted struct {
+	Kind NoteKind
+	config.Request
+	GPUs string // Slurm's list; empty if the job has none on this node
+}
+
+// Grant returns the job's GPUs, for its extern step.
+func (n Noted) Grant() Grant {
+	return Grant{list: n.GPUs, OfJob: func() (string, error) { return n.GPUs, nil }}
+}
 
 // Notes is the prologs' notes on a node.
 type Notes struct{ dir rundir.Dir }
 
-func (ns Notes) remove(job uint32) error {
-	if err := rundir.Remove(ns.path(job, false)); err != nil {
-		return err
-	}
-	return rundir.Remove(ns.path(job, true))
-}
+func (ns Notes) path(kind NoteKind, job uint32) string { return ns.dir.File(fmt.Sprint(kind, job)) }
 
-func (ns Notes) path(job uint32, isDefault bool) string {
-	if isDefault {
-		return ns.dir.File(fmt.Sprint("default", job))
-	}
-	return ns.dir.File(fmt.Sprint("job", job))
-}
-
-// Write records a job's request, or its partition's default. For a request, the caller must know
-// that no other job can share the GPUs of this node, since a prolog cannot tell a shard from a whole GPU.
-func (ns Notes) Write(job uint32, grant Grant, request config.Request) error {
+// Write is for a job's prolog.
+func (ns Notes) Write(job uint32, noted Noted) error {
 	if err := ns.dir.Create(); err != nil {
 		return err
 	}
-	return rundir.Write(ns.path(job, request.Weak), &note{rundir.Version, request.Mode, grant.list, request.MPS})
+	return rundir.Write(ns.path(noted.Kind, job), &note{rundir.Version, noted.Mode, noted.GPUs, noted.MPS})
 }
 
-// For returns what the prolog has left for a step, if anything, with the job's GPUs.
-func (ns Notes) For(step Step) (Grant, config.Request, error) {
-	if step.ID == externStep {
-		if grant, request, err := ns.read(step.Job, false); err != nil || request.Mode != "" {
-			return grant, request, err
+// Read returns a job's note.
+func (ns Notes) Read(job uint32) (Noted, error) {
+	for _, kind := range noteKinds {
+		var n note
+		found, readErr := rundir.Read(ns.path(kind, job), &n)
+		if !found && readErr == nil {
+			continue
+		}
+		if err := ns.dir.Check(); err != nil {
+			return Noted{}, err
+		}
+		if readErr != nil {
+			return Noted{}, fmt.Errorf("%w; the job's epilog removes it", readErr)
+		}
+		return Noted{kind, config.Request{Mode: n.Mode, MPS: n.MPS}, n.GPUs}, nil
+	}
+	return Noted{}, nil
+}
+
+func (ns Notes) remove(job uint32) error {
+	for _, kind := range noteKinds {
+		if err := rundir.Remove(ns.path(kind, job)); err != nil {
+			return err
 		}
 	}
-	return ns.read(step.Job, true)
-}
-
-func (ns Notes) read(job uint32, isDefault bool) (Grant, config.Request, error) {
-	var noted note
-	found, readErr := rundir.Read(ns.path(job, isDefault), &noted)
-	if !found && readErr == nil {
-		return Grant{}, config.Request{}, nil
-	}
-	if err := ns.dir.Check(); err != nil {
-		return Grant{}, config.Request{}, err
-	}
-	if readErr != nil {
-		return Grant{}, config.Request{}, fmt.Errorf("%w; the job's epilog removes it", readErr)
-	}
-	return Grant{list: noted.GPUs}, config.Request{Mode: noted.Mode, MPS: noted.MPS, Weak: isDefault}, nil
+	return nil
 }

@@ -41,7 +41,7 @@ type claim struct {
 }
 
 func (c claim) request() config.Request {
-	return config.Request{Mode: c.Mode, MPS: c.MPS, Weak: c.Weak}
+	return config.Request{Mode: c.Mode, MPS: c.MPS}
 }
 
 // rank is higher for the claim that wins.

@@ -30,9 +30,9 @@ func TestFormat1StillOpens(t *testing.T) {
 	assert.Equal(t, "SES", h.modes())
 	assert.Empty(t, script.end())
 	h.epilog(4211)
-	grant, request, err := h.node().Notes.For(job.Step)
+	noted, err := h.node().Notes.Read(4212)
 	require.NoError(t, err)
-	require.NoError(t, job.launch(h.node(1), grant, request)[0].Err)
+	require.NoError(t, job.launch(h.node(1), noted.Grant(), noted.Request)[0].Err)
 	assert.Equal(t, "PSE", h.modes())
 }
 
@@ -49,9 +49,9 @@ func TestFormat1WithDefaultsAndDaemonsStillOpens(t *testing.T) {
 	assert.Equal(t, []cmode.Holder{{Step: owner.Step, Mode: nvidia.Exclusive}, {Step: job.Step, Mode: nvidia.Shared}}, gpus[0].Holders)
 	require.NotNil(t, gpus[0].MPS.Held)
 	assert.Equal(t, "/dev/shm/gpu_cmode.4213.0123456789abcdef/pipes", gpus[0].MPS.Pipes())
-	_, request, err := h.node().Notes.For(owner.Step)
+	noted, err := h.node().Notes.Read(4213)
 	require.NoError(t, err)
-	assert.Equal(t, config.Request{Mode: nvidia.Shared, Weak: true}, request)
+	assert.Equal(t, cmode.Noted{Kind: cmode.DefaultNote, Request: config.Request{Mode: nvidia.Shared}, GPUs: "0"}, noted)
 	assert.Regexp(t, `^\[the MPS daemon of job 4213 on /dev/nvidia0 has died[^]]*\]$`, owner.end(), "the sample has no process")
 	assert.Equal(t, "S", h.modes())
 	assert.NoDirExists(t, h.path("steps/"+owner.folder))

@@ -25,6 +25,7 @@ var required = []string{
 	"nvmlDeviceGetHandleByIndex_v2",
 	"nvmlDeviceGetMinorNumber",
 	"nvmlDeviceGetUUID",
+	"nvmlDeviceGetName",
 	"nvmlDeviceGetComputeMode",
 	"nvmlDeviceSetComputeMode",
 }

@@ -65,6 +65,9 @@ func (d *Driver) Describe(index int) (gpu nvidia.GPU, err error) {
 	if gpu.UUID, ret = device.GetUUID(); ret != nv.SUCCESS {
 		return gpu, failure("nvmlDeviceGetUUID", ret)
 	}
+	if gpu.Model, ret = device.GetName(); ret != nv.SUCCESS {
+		gpu.Model = gpu.UUID // a card that will not say may differ from all others
+	}
 	d.indices.Store(gpu.UUID, index)
 	d.handles.Store(gpu.UUID, device)
 	if d.need("nvmlDeviceGetMigMode") == nil { // else the driver is older than MIG

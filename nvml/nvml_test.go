@@ -19,6 +19,7 @@ func card(minor int) *nvmock.Device {
 	return &nvmock.Device{
 		GetMinorNumberFunc: func() (int, nv.Return) { return minor, nv.SUCCESS },
 		GetUUIDFunc:        func() (string, nv.Return) { return fmt.Sprint("GPU-", minor), nv.SUCCESS },
+		GetNameFunc:        func() (string, nv.Return) { return "A100", nv.SUCCESS },
 		GetMigModeFunc:     func() (int, int, nv.Return) { return 0, 0, nv.ERROR_NOT_SUPPORTED },
 		GetComputeModeFunc: func() (nv.ComputeMode, nv.Return) { return mode, nv.SUCCESS },
 		SetComputeModeFunc: func(to nv.ComputeMode) nv.Return { mode = to; return nv.SUCCESS },
@@ -60,7 +61,7 @@ func TestMIGIsOnOnlyIfItIsEnabledNow(t *testing.T) {
 		d, _ := driverWith(nil, device)
 		gpu, err := d.Describe(1)
 		assert.Equal(t, c.fails, err != nil, name)
-		assert.Equal(t, nvidia.GPU{Index: 1, Device: 5, UUID: "GPU-5", MIG: c.mig}, gpu, name)
+		assert.Equal(t, nvidia.GPU{Index: 1, Device: 5, UUID: "GPU-5", MIG: c.mig, Model: "A100"}, gpu, name)
 	}
 }
 

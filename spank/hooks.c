@@ -79,14 +79,16 @@ int slurm_spank_exit(spank_t sp, int ac, char **av)
 
 int slurm_spank_job_prolog(spank_t sp, int ac, char **av)
 {
-	if (has_request(HOOK) || (getenv("SLURM_JOB_GPUS") && names_partition_with_default(HOOK)))
+	bool has_gpus = getenv("SLURM_JOB_GPUS");
+
+	if (has_request(HOOK) ? has_gpus || may_open_a_gpu() : has_gpus && names_partition_with_default(HOOK))
 		worker_refuses(HOOK, "prolog");
 	return 0;
 }
 
 int slurm_spank_job_epilog(spank_t sp, int ac, char **av)
 {
-	bool work = has_note(HOOK, "job") || has_note(HOOK, "default") || any_step_ended();
+	bool work = has_note(HOOK, "job") || has_note(HOOK, "default") || has_note(HOOK, "gpus") || any_step_ended();
 
 	return work && worker_refuses(HOOK, "epilog") ? -1 : 0;
 }

@@ -65,10 +65,14 @@ void keep_lua_option(struct hook h);
 void keep_outer_mode(struct hook h);
 void pass_request_on(struct hook h);
 bool has_request(struct hook h);
+bool has_request_in_script(struct hook h);
 bool names_partition_with_default(struct hook h);
 bool job_var(struct hook h, const char *name, char value[MAX_VALUE + 1]);
 const char *node_name(void);
 void describe(FILE *words, struct hook h);
+
+/* script.c */
+const char *script_with_option(struct hook h);
 
 /* reply.c */
 void apply_reply(struct hook h, int from, char *line, struct reply *reply);

@@ -4,6 +4,7 @@
 #define REQUEST_VAR "SLURM_GPU_CMODE"
 #define OPTION_VAR "_SLURM_SPANK_OPTION_gpu_cmode_gpu_cmode"
 #define LUA_VAR "_SLURM_SPANK_OPTION_lua_gpu_cmode"
+#define OPTION_MARK "GPU_CMODE_OPTION"
 #define RESULT_VAR "SLURM_STEP_GPU_CMODE"
 #define NO_ELEMENT 0xfffffffeu /* Slurm's NO_VAL */
 
@@ -12,12 +13,12 @@ static const char *const submit_vars[] = {REQUEST_VAR, NULL};
 static const char *const step_vars[] = {
 	REQUEST_VAR, "SLURM_SPANK_GPU_CMODE", "SLURM_SPANK_" OPTION_VAR, LUA_VAR, "SLURM_SPANK_" LUA_VAR, NULL,
 };
-static const char *const prolog_vars[] = {"SPANK_GPU_CMODE", "SPANK_" LUA_VAR, NULL};
+static const char *const prolog_vars[] = {"SPANK_GPU_CMODE", "SPANK_" LUA_VAR, "SPANK_SRUN_GPU_CMODE", NULL};
 
 static const char *const other_vars[] = {
 	"SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_JOB_PARTITION", "SLURM_SHARDS_ON_NODE",
 	"CUDA_VISIBLE_DEVICES", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "CUDA_MPS_PIPE_DIRECTORY",
-	"CUDA_MPS_LOG_DIRECTORY", NULL,
+	"CUDA_MPS_LOG_DIRECTORY", "CUDA_DEVICE_ORDER", "SLURM_HET_SIZE", "SLURM_SPANK_" OPTION_MARK, NULL,
 };
 
 static bool option_given, later_component;
@@ -25,17 +26,40 @@ static char option[MAX_VALUE + 1], lua_option[MAX_VALUE + 1];
 static char earlier[MAX_VALUE + 1]; /* the request of a heterogeneous job's previous component */
 static char outer[MAX_VALUE + 1];   /* the mode of the script or task that has started this step */
 
+static const char *variable;	    /* SBATCH_GPU_CMODE or SALLOC_GPU_CMODE, if the request has come from there */
+static const char *script;
+
+/* A site may have moved the program aside for a wrapper, as to "sbatch.real". */
+static bool is_program(const char *name)
+{
+	return strstr(program_invocation_short_name, name);
+}
+
 static int take_option(int val, const char *text, int remote)
 {
 	(void)val;
+	if (is_program("scrontab")) {
+		slurm_error(PREFIX "scrontab would drop --gpu_cmode: start the command with srun --gpu_cmode=MODE");
+		return -1;
+	}
 	option_given = true;
 	snprintf(option, sizeof(option), "%s", text ? text : "");
 	/* An empty variable would be no request, which the node could not refuse. */
 	if (!remote)
 		setenv(REQUEST_VAR, *option ? option : " ", 1);
-	if (!strcmp(program_invocation_short_name, "scrontab"))
-		slurm_error(PREFIX "scrontab drops --gpu_cmode: start the command with srun --gpu_cmode=MODE");
 	return 0; /* after a -1, Slurm would echo the whole value */
+}
+
+/* The option comes later, and so wins. */
+static void take_programs_variable(void)
+{
+	const char *name = is_program("sbatch") ? "SBATCH_GPU_CMODE" : is_program("salloc") ? "SALLOC_GPU_CMODE" : NULL;
+	const char *value = name ? getenv(name) : NULL;
+
+	if (value && *value) {
+		setenv(REQUEST_VAR, value, 1);
+		variable = name;
+	}
 }
 
 void register_option(struct hook h)
@@ -48,6 +72,7 @@ void register_option(struct hook h)
 	help_usage(h, usage);
 	spank_option_register(h.sp, &alias);
 	spank_option_register(h.sp, &usual);
+	take_programs_variable();
 
 	/* "sbatch --gpu_cmode=shared" exports this, and it would beat an inner "srun --gpu-cmode=prohibited". */
 	if (spank_remote(h.sp) != 1 && getenv(REQUEST_VAR))
@@ -90,7 +115,10 @@ void pass_request_on(struct hook h)
 		spank_job_control_unsetenv(h.sp, OPTION_VAR);
 	}
 	later_component = true;
-	/* The prolog gets this as SPANK_GPU_CMODE. A lone srun needs no job-wide mode, so its name is only for job_submit.lua. */
+	/* No callback fires for a batch script, which must still tell the option from an inherited request. */
+	if (option_given && is_program("sbatch"))
+		spank_job_control_setenv(h.sp, OPTION_MARK, "1", 1);
+	/* The prolog gets this as SPANK_GPU_CMODE. The request of an srun is not the job's, so it has another name. */
 	unsetenv("SLURM_SPANK_GPU_CMODE");
 	if (job_var(h, REQUEST_VAR, earlier))
 		spank_job_control_setenv(h.sp, spank_context() == S_CTX_ALLOCATOR ? "GPU_CMODE" : "SRUN_GPU_CMODE", earlier, 1);
@@ -118,6 +146,12 @@ static bool pass_vars(FILE *words, struct hook h, const char *const *names)
 bool has_request(struct hook h)
 {
 	return option_given || pass_vars(NULL, h, request_vars(h));
+}
+
+bool has_request_in_script(struct hook h)
+{
+	script = script_with_option(h);
+	return script;
 }
 
 /* Finds "viz" in "partition_default=shared:login,viz". Slurm may have left a CR at the end. */
@@ -157,6 +191,7 @@ void describe(FILE *words, struct hook h)
 	uint32_t job = 0, step = EXTERN_STEP, tasks = 0, uid = 0, gid = 0;
 	uint32_t array = 0, element = NO_ELEMENT;
 	gid_t *groups = NULL;
+	char *version = NULL;
 	int count = 0;
 
 	if (spank_remote(h.sp) == 1 || spank_context() == S_CTX_JOB_SCRIPT) {
@@ -175,7 +210,12 @@ void describe(FILE *words, struct hook h)
 	if (array && element != NO_ELEMENT)
 		fprintf(words, "array=%u_%u%c", array, element, 0);
 	fprintf(words, "job=%u%cstep=%u%ctasks=%u%cuid=%u%cgid=%u%c", job, 0, step, 0, tasks, 0, uid, 0, gid, 0);
-	fprintf(words, "client=%s%c", program_invocation_short_name, 0);
+	if (spank_get_item(h.sp, S_SLURM_VERSION, &version) == ESPANK_SUCCESS)
+		fprintf(words, "slurm=%s%c", version, 0);
+	if (variable)
+		fprintf(words, "variable=%s%c", variable, 0);
+	if (script)
+		fprintf(words, "script=%s%c", script, 0);
 	for (int i = 0; i < count; i++)
 		fprintf(words, "group=%u%c", groups[i], 0);
 	for (int i = 0; i < h.ac; i++)

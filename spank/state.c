@@ -7,7 +7,7 @@
 
 #define STATE_DIR "/run/gpu_cmode"
 
-/* The prolog leaves "job7" for job 7's own request, and "default7" for its partition's. */
+/* The prolog leaves "job7" for job 7's own request, "default7" for its partition's, or "gpus7" for neither. */
 bool has_note(struct hook h, const char *kind)
 {
 	char path[64];

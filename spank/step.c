@@ -43,7 +43,7 @@ static bool may_have_missed_default(struct hook h, uint32_t id)
 {
 	if (id != BATCH_STEP && !has_var(h, "SLURM_RESTART_COUNT"))
 		return false;
-	return may_have_gpu(h, id) && names_partition_with_default(h) && !has_note(h, "job");
+	return may_have_gpu(h, id) && names_partition_with_default(h);
 }
 
 static bool inherits_our_daemon(struct hook h)
@@ -78,12 +78,14 @@ void step_begin(struct hook h)
 	spank_get_item(h.sp, S_JOB_STEPID, &id);
 	spank_get_item(h.sp, S_JOB_LOCAL_TASK_COUNT, &step.tasks);
 	step.is_extern = id == EXTERN_STEP;
-	if (step.is_extern) {
-		step.asked = has_note(h, "job") || has_note(h, "default");
-	} else {
+	if (!step.is_extern) {
 		keep_outer_mode(h);
-		step.asked = has_request(h) || has_note(h, "default") || may_have_missed_default(h, id);
+		step.asked = has_request(h);
 	}
+	if (!step.asked && id == BATCH_STEP)
+		step.asked = has_request_in_script(h);
+	if (!step.asked)
+		step.asked = has_note(h, "job") || has_note(h, "default") || may_have_missed_default(h, id);
 	step.active = step.asked || inherits_our_daemon(h) || (may_have_gpu(h, id) && (job_has_daemon(h) || any_step_ended()));
 	if (step.active)
 		open_sockets();

@@ -56,7 +56,7 @@ func TestPromiseJobWithoutRequestStartsNoWorker(t *testing.T) {
 	r := rig.Own(t, cluster.Options{})
 	spyOn(r, r.Login, r.N1, r.N2)
 	neighbour := r.Hold("bob", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=shared hold a")
-	require.Equal(t, []string{"step"}, r.N1.WorkerVerbs())
+	require.Equal(t, []string{"prolog", "step"}, r.N1.WorkerVerbs())
 	calls := r.N1.Calls("")
 
 	r.N1.SetModes("SPSE")
@@ -67,7 +67,7 @@ func TestPromiseJobWithoutRequestStartsNoWorker(t *testing.T) {
 
 	assert.Equal(t, "SPSE", r.N1.Modes())
 	assert.Equal(t, calls, r.N1.Calls(""))
-	assert.Equal(t, []string{"step"}, r.N1.WorkerVerbs())
+	assert.Equal(t, []string{"prolog", "step"}, r.N1.WorkerVerbs())
 	assert.Equal(t, []string{"check"}, r.Login.WorkerVerbs())
 	assert.Empty(t, r.N2.WorkerVerbs())
 	assert.NoDirExists(t, r.N2.Path("/run/gpu_cmode"))

@@ -40,11 +40,8 @@ func TestExclusiveIsSetOnASharedGPU(t *testing.T) {
 	r.Prints("srun --gres gpu:1 --gpu_cmode=exclusive $Q", exclusive)
 }
 
-func TestSbatchSallocAndDirectivesTakeTheOption(t *testing.T) {
-	r := rig.Usual(t)
-	assert.Equal(t, shared, r.Batch("sbatch --gres gpu:1 --gpu_cmode=shared", "$Q"))
-	assert.Equal(t, prohibited, r.Batch("sbatch", "#SBATCH --gres gpu:1\n#SBATCH --gpu_cmode=prohibited\n$Q"))
-	r.Prints("salloc --gres gpu:1 --gpu_cmode=shared srun $Q", shared)
+func TestDirectiveTakesTheOption(t *testing.T) {
+	assert.Equal(t, prohibited, rig.Usual(t).Batch("sbatch", "#SBATCH --gres gpu:1\n#SBATCH --gpu_cmode=prohibited\n$Q"))
 }
 
 func TestHelpNamesTheSiteDefault(t *testing.T) {

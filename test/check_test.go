@@ -57,7 +57,7 @@ func TestCheckNamesEachFaultAndItsCure(t *testing.T) {
 		{"sed -i s/gpu:4/gpu:a:1,gpu:b:2/ slurm.conf; echo AutoDetect=nvml >gres.conf", "n1 has 4 GPUs, but its Gres= gives 3", 1},
 		{"echo Name=gpu Count=4 Flags=CountOnly >gres.conf", "gres.conf leaves out /dev/nvidia0, ", 1},
 		{"echo PrologFlags=RunInJob >>slurm.conf; sed -i 's/$/ partition_default=shared:Viz/' plugstack.conf", "no partition_default=", 1},
-		{"sed -i s/gpu:4/gpu:4,shard:8/ slurm.conf", "warning: n1 has shards, but its GPUs default to exclusive, so jobs cannot share them: add node_default=shared:n1", 0},
+		{"sed -i s/gpu:4/gpu:4,shard:8/ slurm.conf; sed -i s/File/Type=a\\ File/ gres.conf", "warning: n1 has shards, but its GPUs default to exclusive, so jobs cannot share them: add node_default=shared:n1", 0},
 		{"sed -i s/gpu:4/gpu:9/ slurm.conf; sed -i '1s/0 1$/1 1/' /driver/gpus", "warning: MIG is on, so the 4 GPUs cannot be compared", 0},
 		{"sed -i '2s/1$/0/' /driver/gpus", "warning: persistence mode is off on /dev/nvidia1,", 0},
 		{"sed -i /Constrain/d cgroup.conf", "warning: ConstrainDevices is off", 0},
@@ -84,6 +84,7 @@ func TestCheckPassesWhatWorks(t *testing.T) {
 	for _, change := range []string{
 		"for n in 0 1 2 3; do ln -s /dev/nvidia$n gpu$n; done; echo 'Name=gpu File=/site/gpu[0-3]' >gres.conf",
 		"echo AutoDetect=nvml >gres.conf",
+		"sed -i s/gpu:4/gpu:4,gpumem:no_consume:24G/ slurm.conf",
 		"mkdir d; grep Node slurm.conf >d/nodes; sed -i /Node/d slurm.conf; echo Include d/nodes >d/all; echo Include d/all >>slurm.conf",
 		"cp /kit/gpu_cmode.so /usr/lib/also_gpu_cmode.so; echo required also_gpu_cmode.so >plugstack.conf",
 		"touch /dev/nvidia7; mkdir /dev/dri; touch /dev/dri/renderD128",

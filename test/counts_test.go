@@ -30,7 +30,7 @@ func TestAllTasksOfAStepShareOneWorker(t *testing.T) {
 		spyOn(r, r.N1)
 		r.Prints("srun -w n1 -n32 --gres gpu:2 --gpu_cmode=shared printenv SLURM_STEP_GPU_CMODE", slices.Repeat([]string{"shared"}, 32)...)
 		r.AllEnded()
-		assert.Equal(t, []string{"step"}, r.N1.WorkerVerbs())
+		assert.Equal(t, map[bool][]string{false: {"prolog", "step"}, true: {"prolog", "step", "epilog"}}[r.Options.Unfenced], r.N1.WorkerVerbs())
 		assert.Equal(t, 1+r.N1.Calls("nvmlShutdown"), r.N1.Calls("nvmlInit"))
 		assert.Equal(t, r.Options.Unfenced, r.N1.Calls("nvmlShutdown") == 1)
 	})

@@ -237,7 +237,7 @@ func TestEpilogBesideAnOrdinaryReleaseRaisesNoAlarm(t *testing.T) {
 	r.N1.Faults()
 	job.Finish()
 	assert.NotContains(t, r.N1.Log(), "trying again")
-	assert.Equal(t, []string{"step"}, r.N1.WorkerVerbs())
+	assert.Equal(t, []string{"prolog", "step"}, r.N1.WorkerVerbs())
 }
 
 func TestPromiseNoTimeoutOutlastsSlurmsLimits(t *testing.T) {

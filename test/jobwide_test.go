@@ -49,7 +49,7 @@ func TestPromiseJobWideFailureNeitherDrainsNorRequeues(t *testing.T) {
 	r.Plugstack("required gpu_cmode.so timeout=" + timeout)
 	for _, fault := range []string{"nvmlInit_v2 -1 error 9", "nvmlDeviceSetComputeMode 1 hang 0"} {
 		r.N2.Faults(fault)
-		out := r.Batch("sbatch -N2 --gres gpu:2 --gpu_cmode=shared", "env -u SLURM_GPU_CMODE srun true; echo ran$SLURM_RESTART_COUNT")
+		out := r.Batch("sbatch -N2 --gres gpu:2 --gpu_cmode=shared", "srun --gres none true; echo ran$SLURM_RESTART_COUNT")
 		assert.Equal(t, "ran", out)
 	}
 	assert.Contains(t, r.N2.Log(), "gets no job-wide mode: cannot set /dev/nvidia0 to shared: no NVIDIA driver: nvmlInit: Driver Not Loaded")
@@ -57,7 +57,9 @@ func TestPromiseJobWideFailureNeitherDrainsNorRequeues(t *testing.T) {
 
 	r.N2.Faults()
 	r.Plugstack("required gpu_cmode.so allow=shared")
-	assert.Equal(t, lines(exclusive, exclusive), r.Try("SLURM_GPU_CMODE=prohibited salloc -N2 --gres gpu:1 env -u SLURM_GPU_CMODE srun $Q").Out)
+	result := r.Try("SLURM_GPU_CMODE=prohibited salloc -N2 --gres gpu:1 env -u SLURM_GPU_CMODE sh -c 'srun $Q; srun --gpu_cmode=shared $Q'")
+	assert.Equal(t, lines(shared, shared), result.Out)
+	assert.Contains(t, result.Err, `n2: this site does not allow mode "prohibited"`)
 }
 
 func TestJobWideClaimThatFailsIsUndone(t *testing.T) {
@@ -65,7 +67,7 @@ func TestJobWideClaimThatFailsIsUndone(t *testing.T) {
 	r.Plugstack("required gpu_cmode.so timeout=" + timeout)
 	for name, fault := range map[string]string{"a": "error 15", "b": "hang 0"} {
 		r.N1.Faults("nvmlDeviceSetComputeMode 1 " + fault)
-		job := r.Hold("alice", name, "salloc -w n1 --gres gpu:2 --gpu_cmode=prohibited env -u SLURM_GPU_CMODE srun hold "+name)
+		job := r.Hold("alice", name, "salloc -w n1 --gres gpu:2 --gpu_cmode=prohibited srun --gres none hold "+name)
 		assert.Equal(t, "EEEE", r.N1.Modes(), fault)
 		job.Finish()
 	}

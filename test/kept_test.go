@@ -1,6 +1,7 @@
 package test
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -87,21 +88,23 @@ func TestArrayTasksHoldTheirGPUsSeparately(t *testing.T) {
 }
 
 func TestHeterogeneousJobsChangeOnlyComponentsWithGPUs(t *testing.T) {
-	// Only the backfill scheduler starts heterogeneous jobs.
-	r := rig.Own(t, cluster.Options{Conf: []string{
+	// Only the backfill scheduler starts heterogeneous jobs. Without a fence, a component with no GPU can open some.
+	r := rig.Own(t, cluster.Options{Unfenced: true, Conf: []string{
 		"SchedulerType=sched/backfill", "SchedulerParameters=bf_interval=1,batch_sched_delay=0,sched_interval=1",
 	}})
-	job := r.Hold("alice", "b", "srun -w n1 hold b : -w n2 --gres gpu:2 --gpu_cmode=shared hold a")
+	job := r.Hold("alice", "b", "srun -w n1 --gpu_cmode=shared hold b : -w n2 --gres gpu:2 hold a")
 	r.Reached("a")
 	assert.Equal(t, "EEEE SSEE", r.N1.Modes()+" "+r.N2.Modes())
 	r.Continue("a")
 	assert.Zero(t, job.Finish().Code)
 
 	assert.Equal(t, prohibited, r.Batch("sbatch",
-		"#SBATCH -w n1 --gpu_cmode=prohibited\n#SBATCH hetjob\n#SBATCH -w n2 --gres gpu:1\nsrun --het-group=1 $Q"))
+		"#SBATCH -w n1 --gpu_cmode=prohibited\n#SBATCH hetjob\n#SBATCH -w n2 --gres gpu:1\nsrun --het-group=1 $Q | head -1"))
 
 	refusal := r.Refused("srun --gres gpu:1 --gpu_cmode=shared $Q : --gres gpu:1 --gpu_cmode=prohibited $Q")
 	assert.Contains(t, strings.Join(refusal, "|"), "components of a heterogeneous job cannot differ in mode")
-	refusal = r.Refused("sbatch -n1 : --gres gpu:1 --gpu_cmode=shared --wrap true")
-	assert.Contains(t, strings.Join(refusal, "|"), "give --gpu_cmode in the first component")
+	for _, command := range []string{"sbatch --gres gpu:1 : %s --wrap true", "salloc --gres gpu:1 : %s true", "srun --gres gpu:1 true : %s true"} {
+		refusal = r.Refused(fmt.Sprintf(command, "--gres gpu:1 --gpu_cmode=prohibited"))
+		assert.Contains(t, strings.Join(refusal, "|"), "give --gpu_cmode in the first component")
+	}
 }

@@ -180,8 +180,13 @@ func TestMPSIsForWholeGPUs(t *testing.T) {
 			for _, gres := range []string{kind + ":10", "gpu:4"} {
 				assert.Contains(t, lines(r.Refused("srun -w n1 --gres "+gres+" --gpu_cmode=mps true")...), "the daemon is for whole GPUs")
 			}
-			assertServed(t, r.OK("srun -w n1 --gres gpu:1 --gpu_cmode=mps cuda-app"), "n1-0", 1)
-			assert.Equal(t, kind == "mps", strings.Contains(r.N1.Root("gpu-cmode check").Err, "warning: n1 has gres/mps and allows mode mps"))
+			const whole = "srun -w n1 --gres gpu:1 --gpu_cmode=mps cuda-app"
+			if kind == "mps" {
+				assert.Contains(t, lines(r.Refused(whole)...), "the node has Slurm's gres/mps")
+			} else {
+				assertServed(t, r.OK(whole), "n1-0", 1)
+			}
+			assert.Equal(t, kind == "mps", strings.Contains(r.N1.Root("gpu-cmode check").Err, "n1 has gres/mps, so its jobs are refused mode mps"))
 		})
 	}
 }

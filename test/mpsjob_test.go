@@ -65,7 +65,7 @@ func TestMPSStepsThatStartAndEndTogetherShareOneDaemon(t *testing.T) {
 	r.Write("together", together)
 	out := r.OK(`salloc -w n1 --gres gpu:1 --gpu_cmode=mps bash -c '
 		for _ in 1 2 3 4 5 6; do srun --overlap cuda-app ./together 6 & done; wait
-		env -u SLURM_GPU_CMODE srun find /dev/shm -name "gpu_cmode*"'`)
+		srun --gres none find /dev/shm -name "gpu_cmode*"'`)
 	assertServed(t, out, "n1-0 n1-0 n1-0 n1-0 n1-0 n1-0", 1)
 	assertServed(t, r.OK("srun -w n1 --gres gpu:1 --gpu_cmode=mps cuda-app srun --overlap cuda-app"), "n1-0 n1-0", 1)
 }

@@ -101,11 +101,28 @@ func TestJobSubmittedFromAJobInheritsUnlessTheVariableIsUnset(t *testing.T) {
 	assert.Equal(t, []string{shared, exclusive}, []string{r.Read("inherited"), r.Read("dropped")})
 }
 
-func TestScrontabSaysThatItDropsTheOption(t *testing.T) {
+func TestScrontabRefusesTheOption(t *testing.T) {
 	r := rig.Usual(t)
 	// Debian does not ship scrontab, which parses options as sbatch does.
-	result := r.Try("exec -a scrontab sbatch --test-only --gpu_cmode=shared --wrap true")
-	assert.Equal(t, []string{"scrontab drops --gpu_cmode: start the command with srun --gpu_cmode=MODE"}, rig.Messages(result.Err), result)
+	assert.Equal(t, []string{"scrontab would drop --gpu_cmode: start the command with srun --gpu_cmode=MODE"},
+		r.Refused("exec -a scrontab sbatch --gpu_cmode=shared --wrap true"))
+	if r.Run("command -v scrontab").Code == 0 {
+		assert.Contains(t, r.Run("printf '#SCRON --gpu_cmode=shared\\n@daily true\\n' | scrontab -").Err, "scrontab would drop")
+		assert.True(t, r.Empty())
+	}
+}
+
+func TestSbatchAndSallocHaveVariablesOfTheirOwn(t *testing.T) {
+	r := rig.Usual(t)
+	const all = "SLURM_GPU_CMODE=exclusive SBATCH_GPU_CMODE=shared SALLOC_GPU_CMODE=prohibited "
+	assert.Equal(t, lines(shared, shared), r.Batch(all+"sbatch --gres gpu:1", "$Q; srun $Q"))
+	assert.Equal(t, shared, r.Batch(all+"sbatch --export=NONE --gres gpu:1", "/usr/bin/"+cluster.Q))
+	assert.Equal(t, prohibited, r.Batch(all+"sbatch --gres gpu:1 --gpu_cmode=prohibited", "$Q"))
+	r.Prints(all+"salloc --gres gpu:1 srun $Q", prohibited)
+	r.Prints(all+"salloc --gres gpu:1 --gpu_cmode=shared srun $Q", shared)
+	r.Prints(all+"srun --gres gpu:1 $Q", exclusive)
+	assert.Equal(t, shared, r.Batch("SLURM_GPU_CMODE=shared SBATCH_GPU_CMODE= sbatch --gres gpu:1", "$Q"))
+	assert.Contains(t, r.Try("SBATCH_GPU_CMODE=bad sbatch --test-only --wrap true").Err, `gpu_cmode: SBATCH_GPU_CMODE: unknown mode "bad"`)
 }
 
 func TestTaskSeesTheModeInForce(t *testing.T) {
@@ -115,7 +132,7 @@ func TestTaskSeesTheModeInForce(t *testing.T) {
 		srun --gpu_cmode=shared ./show
 		srun -n1 --gres none ./show
 		env -u SLURM_GPU_CMODE srun -n1 ./show`)
-	assert.Equal(t, lines("exclusive", "shared", "shared", "absent", "absent"), out)
+	assert.Equal(t, lines("exclusive", "shared", "shared", "absent", "exclusive"), out)
 }
 
 func TestEachChangeAndEachRequestIsOneLineInSlurmdsLog(t *testing.T) {

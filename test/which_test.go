@@ -22,8 +22,8 @@ func TestPromiseNoShapeOfStepChangesAGPUThatSlurmLeftOut(t *testing.T) {
 			for _, shape := range []string{
 				"--gres gpu:1", "-n2 --gpus-per-task=1", "--gres gpu:3", "-n2 --gres gpu:2 --gpu-bind=map_gpu:0,0",
 			} {
-				assert.Contains(t, r.Refused("srun -w n1 "+shape+" --gpu_cmode=prohibited $Q"), "n1: cannot set the GPUs to prohibited: "+
-					"the node has 4 GPUs, but Slurm knows 3: gres.conf must list every GPU of the node, and Gres= must count them", shape)
+				assert.Contains(t, lines(r.Refused("srun -w n1 "+shape+" --gpu_cmode=prohibited $Q")...), "to prohibited: "+
+					"the node has 4 GPUs, but Slurm knows 3, so it stays exclusive: gres.conf must list every GPU of the node, and Gres= must count them", shape)
 			}
 			assert.Zero(t, r.N1.Calls("nvmlDeviceSetComputeMode"))
 		})
@@ -56,13 +56,6 @@ func TestDeviceFileWithoutAGPUDoesNotCount(t *testing.T) {
 	})
 }
 
-func TestWholeNodeWithOneMIGGPUGetsTheOthersChanged(t *testing.T) {
-	r := rig.Own(t, cluster.Options{MIG: []int{3}})
-	result := r.Try("srun -w n1 --gres gpu:4 --gpu_cmode=shared $Q")
-	assert.Equal(t, lines(shared, shared, shared, exclusive), result.Out)
-	assert.Equal(t, []string{"n1: mode shared is not set on /dev/nvidia3: the plugin sets no mode for a MIG instance"}, rig.Messages(result.Err))
-}
-
 func TestInheritedMarkerOfSharingDoesNotRefuseAWholeGPU(t *testing.T) {
 	r := rig.Own(t, sharing("shard"))
 	const ask = " -w n1 --gres gpu:1 --gpu_cmode=shared "
@@ -81,29 +74,15 @@ func TestInheritedMarkerOfSharingDoesNotRefuseAWholeGPU(t *testing.T) {
 	assert.Equal(t, sets, r.N1.Calls("nvmlDeviceSetComputeMode"))
 }
 
-func TestUserIsToldWhereSlurmGivesNoList(t *testing.T) {
-	t.Parallel()
-	for gres, options := range map[string]cluster.Options{
-		"gpu:1": {Gres: "gpu:no_consume:4"},
-		"mps:10": {
-			Gres: "gpu:4,mps:400", GresConf: "Name=gpu File=/dev/nvidia[0-3]\nName=mps Count=400", Conf: []string{"GresTypes=gpu,mps,shard"},
-		},
-	} {
-		t.Run(gres, func(t *testing.T) {
-			r := rig.Own(t, options)
-			result := r.Try("srun -w n1 -n2 --gres " + gres + " --gpu_cmode=shared bash -c 'echo $SLURM_STEP_GPUS'")
-			// A later Slurm may give a list after all. The step is then judged as any other.
-			if result.Code == 0 && result.Out == "\n" {
-				assert.Regexp(t, `^n1: mode shared is not set: with (no_consume|gres/mps), Slurm does not say which GPUs are the step's$`,
-					lines(rig.Messages(result.Err)...))
-			} else {
-				assert.Greater(t, cluster.Slurm(), 2205, result)
-			}
-		})
-	}
+func TestShareOfGresMPSWithoutAListIsRefused(t *testing.T) {
+	r := rig.Own(t, cluster.Options{
+		Gres: "gpu:4,mps:400", GresConf: "Name=gpu File=/dev/nvidia[0-3]\nName=mps Count=400", Conf: []string{"GresTypes=gpu,mps,shard"},
+	})
+	assert.Contains(t, lines(r.Refused("srun -w n1 --gres mps:10 --gpu_cmode=shared $Q")...), "other jobs may share it")
+	assert.Zero(t, r.N1.Calls("nvmlDeviceSetComputeMode"))
 }
 
-func TestAnotherVendorsGPUsGetAWarning(t *testing.T) {
+func TestAnotherVendorsGPUsAreSharedAndNothingElse(t *testing.T) {
 	const render = "mkdir /dev/dri; for n in 128 129; do mknod -m 666 /dev/dri/renderD$n c 61 $n; done; mknod -m 666 /dev/kfd c 62 0"
 	r := rig.Own(t, cluster.Options{
 		Gres: "gpu:2", Devices: []int{0, 1}, Commands: map[string]string{"slurmd": "#!/bin/bash\n" + render + "\nexec /usr/sbin/slurmd \"$@\""},
@@ -111,9 +90,9 @@ func TestAnotherVendorsGPUsGetAWarning(t *testing.T) {
 	})
 	r.Admin(r.N2, "rm /dev/nvidia? /usr/lib/libnvidia-ml.so.1")
 	r.Plugstack("required gpu_cmode.so partition_default=shared:Viz")
-	result := r.Try("srun -w n2 -n2 --gres gpu:1 --gpu_cmode=shared bash -c 'echo ran$SLURM_STEP_GPU_CMODE'")
-	assert.Equal(t, lines("ran", "ran"), result.Out)
-	assert.Equal(t, []string{"n2: mode shared is not set: the GPUs are not NVIDIA's"}, rig.Messages(result.Err))
+	r.Prints("srun -w n2 -n2 --gres gpu:1 --gpu_cmode=shared printenv SLURM_STEP_GPU_CMODE", "shared", "shared")
+	assert.Equal(t, []string{"n2: cannot set the GPUs to exclusive: they are not NVIDIA's, and have no compute modes: ask for shared, or for no mode"},
+		r.Refused("srun -w n2 --gres gpu:1 --gpu_cmode=exclusive echo ran"))
 	r.Prints("srun -p Viz -w n2 --gres gpu:1 echo ran", "ran")
 	assert.Equal(t, cluster.Result{}, r.N2.Root("PATH=/usr/sbin:/usr/bin; gpu-cmode check && gpu-cmode reset"))
 

@@ -48,8 +48,9 @@ func TestPromiseExportedVariablesCannotReachAnotherJobsGPU(t *testing.T) {
 			_SLURM_SPANK_OPTION_gpu_cmode_gpu_cmode=prohibited SLURM_SPANK__SLURM_SPANK_OPTION_gpu_cmode_gpu_cmode=prohibited \
 			LD_LIBRARY_PATH=$PWD LD_PRELOAD=$PWD/libnvidia-ml.so.1; `
 
-		r.OK(forged + "srun -w n1 true")
-		assert.Empty(t, r.Batch(forged+"sbatch -w n1", forged+"srun true"))
+		// Slurm's own variable counts as the option, so the step is refused if it can open a GPU.
+		assert.Equal(t, r.Options.Unfenced, r.Try(forged+"srun -w n1 true").Code != 0)
+		assert.Equal(t, r.Options.Unfenced, r.Batch(forged+"sbatch -w n1", forged+"srun true") != "")
 		assert.Empty(t, changes(r.N1, "prohibited"))
 
 		r.OK(forged + "srun -w n1 --gres gpu:1 true")
@@ -123,10 +124,16 @@ func TestPromiseTasksNeverTouchTheJobsOtherGPUs(t *testing.T) {
 
 func sharing(kind string) cluster.Options {
 	return cluster.Options{
-		Gres:     "gpu:4," + kind + ":400",
-		GresConf: "Name=gpu File=/dev/nvidia[0-3]\nName=" + kind + " Count=400",
+		Gres:     "gpu:a:4," + kind + ":400",
+		GresConf: "Name=gpu Type=a File=/dev/nvidia[0-3]\nName=" + kind + " Count=400",
 		Conf:     []string{"GresTypes=gpu," + kind},
 	}
+}
+
+func untypedShards() cluster.Options {
+	options := sharing("shard")
+	options.Gres, options.GresConf = "gpu:4,shard:400", strings.Replace(options.GresConf, " Type=a", "", 1)
+	return options
 }
 
 func TestPromiseSharedGPUIsNeverChanged(t *testing.T) {
@@ -140,32 +147,13 @@ func TestPromiseSharedGPUIsNeverChanged(t *testing.T) {
 			assert.Equal(t, refusal, r.Refused(marker+"= srun"+part+"--gpu_cmode=shared $Q"))
 			assert.Equal(t, refusal, rig.Messages(r.Batch("sbatch"+part+"--gpu_cmode=shared", "$Q")))
 			r.Prints("srun"+part+"--gpu_cmode=exclusive $Q", exclusive)
-			r.Prints("salloc"+part+"--gpu_cmode=shared env -u SLURM_GPU_CMODE srun $Q", exclusive)
+			assert.Equal(t, refusal, r.Refused("salloc"+part+"--gpu_cmode=shared env -u SLURM_GPU_CMODE srun $Q"))
 			assert.Zero(t, r.N1.Calls("nvmlDeviceSetComputeMode"))
 			assert.Contains(t, r.N1.Log(), "no job-wide mode, since this node may have shard or mps")
 
 			r.Prints("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q", shared)
 		})
 	}
-}
-
-func TestMIGJobRunsWithOneWarning(t *testing.T) {
-	r := rig.Own(t, cluster.Options{MIG: []int{0}})
-	result := r.Try("srun -w n1 -n4 --gres gpu:1 --gpu_cmode=shared bash -c 'echo ran$SLURM_STEP_GPU_CMODE'")
-	assert.Equal(t, lines("ran", "ran", "ran", "ran"), result.Out)
-	assert.Equal(t, []string{"n1: mode shared is not set on /dev/nvidia0: the plugin sets no mode for a MIG instance"}, rig.Messages(result.Err))
-	assert.Equal(t, lines(exclusive, shared), r.Try("srun -w n1 --gres gpu:2 --gpu_cmode=shared $Q").Out)
-}
-
-func TestUnfencedNodeWithMIGChangesNothing(t *testing.T) {
-	r := rig.Own(t, cluster.Options{MIG: []int{3}, Unfenced: true})
-	for _, count := range []string{"1", "4"} {
-		result := r.Try("srun -w n1 -n2 --gres gpu:" + count + " --gpu_cmode=shared true")
-		assert.Zero(t, result.Code)
-		assert.Equal(t, []string{"n1: mode shared is not set: MIG is on, and no device fence shows which GPUs are this job's"},
-			rig.Messages(result.Err))
-	}
-	assert.Zero(t, r.N1.Calls("nvmlDeviceSetComputeMode"))
 }
 
 func TestPromiseAllowIsEnforcedOnTheNodeToo(t *testing.T) {

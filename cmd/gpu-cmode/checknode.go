@@ -48,9 +48,8 @@ func (c *checker) checkNode(settings config.Settings) {
 		if err := mps.CheckPrograms(settings.NvidiaPath); err != nil {
 			c.siteFault("allow= lists mps, but: %w", err)
 		}
-		if c.node.Listed && c.node.Count("mps") > 0 {
-			warn("%s has gres/mps and allows mode mps: Slurm's sample prolog for gres/mps takes this plugin's daemon "+
-				"for its own, and sets the node down; offer only one of the two here", c.name)
+		if c.node.Listed && mps.CheckNode(c.node) != nil {
+			c.siteFault("%s has gres/mps, so its jobs are refused mode mps: take mps out of this node's modes with node_allow=", c.name)
 		}
 	}
 	// A partition's default needs the prolog.
@@ -74,7 +73,10 @@ func (c *checker) checkNode(settings config.Settings) {
 		warn("%s has shards, but its GPUs default to %s, so jobs cannot share them: add node_default=shared:%[1]s", c.name, settings.Default)
 	}
 	if c.node.NoConsume() {
-		warn("with no_consume, Slurm does not say which GPUs are a step's, so no mode is set on %s", c.name)
+		warn("the GPUs of %s are no_consume, so a request for any other mode than they have is refused", c.name)
+	}
+	if c.node.Listed && c.node.MixesShardsAndWholeGPUs() {
+		c.siteFault("Slurm before 23.11.5 may give one GPU of %s to a job and to a shard, so requests are refused: give the GPUs a Type= or Cores= in gres.conf", c.name)
 	}
 }
 

@@ -19,7 +19,9 @@ func (c *checker) checkPluginFile(plugin slurmconf.Plugin) (unsure error) {
 		c.siteFault("%s: Slurm takes the CR at the line's end for part of the plugin's name: save the file with Unix line ends", plugin.Where)
 		return nil
 	}
-	program, running := installedSlurm()
+	program, version := installedSlurm()
+	c.node.Version = version
+	running := version[:min(len(version), len("YY.MM"))]
 	path, dirs := plugin.Path, c.pluginDirs(program)
 	loaders, _ := filepath.Glob("/usr/lib/*-linux-gnu")
 	for _, dir := range slices.Concat(dirs, loaders, []string{"/usr/lib64", "/usr/lib"}) {

@@ -29,12 +29,12 @@ func ask(name string, args ...string) (program, output string) {
 	return "", ""
 }
 
-// installedSlurm returns a program of Slurm's and its YY.MM. It avoids srun and sbatch,
+// installedSlurm returns a program of Slurm's and its version. It avoids srun and sbatch,
 // which load the plugin before they answer.
-func installedSlurm() (program, release string) {
+func installedSlurm() (program, version string) {
 	for _, name := range []string{"slurmd", "sinfo", "slurmctld"} {
 		program, output := ask(name, "-V")
-		if match := regexp.MustCompile(` (\d\d\.\d\d)\.`).FindStringSubmatch(output); match != nil {
+		if match := regexp.MustCompile(` (\d\d\.\d\d\.\d+)`).FindStringSubmatch(output); match != nil {
 			return program, match[1]
 		}
 	}

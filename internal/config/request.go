@@ -13,9 +13,6 @@ const MPS = "mps"
 type Request struct {
 	Mode nvidia.Mode
 	MPS  bool // an MPS daemon too; Mode is then Exclusive
-	// Weak marks a partition's default. It yields to any other request, and where it
-	// cannot apply it does nothing.
-	Weak bool
 }
 
 // String returns the name that users know the request by.

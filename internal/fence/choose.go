@@ -13,8 +13,9 @@ import (
 // Facts is all that the choice of GPUs rests on.
 type Facts struct {
 	// From Slurm's variables.
-	Granted   []int // positions in the node's GRES list
-	Instances int   // how many of those are MIG instances
+	Granted  []int    // positions in the node's GRES list
+	Visible  []string // CUDA_VISIBLE_DEVICES
+	BusOrder bool     // CUDA_DEVICE_ORDER makes CUDA number the GPUs as NVML does
 
 	// From Slurm's configuration.
 	SlurmKnows  int  // how many GPUs the node's Gres= counts; 0 if that is not known
@@ -33,7 +34,9 @@ type Facts struct {
 
 // Choice is each task's GPUs, or why it has none.
 type Choice struct {
-	Tasks    []Task
+	Tasks []Task
+	// Doubt says why no GPU may be changed. Each task then has all the GPUs that could be meant.
+	Doubt    *Doubt
 	Unfenced bool // nothing keeps the step's processes from other jobs' GPUs
 	// OpensOthers says that the driver now has GPUs open that may be other jobs'.
 	OpensOthers bool
@@ -49,19 +52,9 @@ type Task struct {
 // TheGPUs is the subject of an error that is about no GPU in particular.
 const TheGPUs = "the GPUs"
 
-// NoMode says why a task's GPUs have no compute mode to set. It is no fault.
-type NoMode string
-
-func (e NoMode) Error() string { return string(e) }
-
-// The causes that callers can tell apart.
-const (
-	ErrOtherVendor   NoMode = "the GPUs are not NVIDIA's"
-	errUnfencedMIG   NoMode = "MIG is on, and no device fence shows which GPUs are this job's"
-	errUnfencedMixed NoMode = "the node has GPUs of several vendors, and no device fence shows which are this job's"
-)
-
 var (
+	// ErrOtherVendor says that a task's GPUs have no compute mode. It is no fault.
+	ErrOtherVendor = errors.New("they are not NVIDIA's, and have no compute modes: ask for shared, or for no mode")
 	// ErrNoSuchGPU says that a device file or a record has no GPU behind it.
 	ErrNoSuchGPU = errors.New("the driver lists no such GPU")
 	errNoDevice  = errors.New("the task can use no /dev/nvidiaN: is the NVIDIA driver loaded?")
@@ -86,14 +79,17 @@ func Choose(f Facts) Choice {
 
 func (f Facts) chooseByFenceOrList(union Fence, fenced bool) Choice {
 	subject := "" // each task's first GPU
-	if !fenced && len(union.Usable) > len(f.Granted) {
+	if !fenced && len(f.Granted) > 0 && len(union.Usable) > len(f.Granted) {
 		subject = "GPU " + commas(f.Granted)
 	}
 	if f.DriverErr != nil {
 		return f.refuse(subject, f.DriverErr)
 	}
-	if err := f.checkCount(); err != nil {
-		return f.refuse(TheGPUs, err)
+	if len(f.Granted) == 0 {
+		return f.inDoubt(nil) // the caller knows why there is no list
+	}
+	if doubt := f.doubtAboutCount(); doubt != nil {
+		return f.inDoubt(doubt)
 	}
 
 	// Without that count, a GPU that gres.conf leaves out shows when the step can open 3 GPUs, but
@@ -103,47 +99,39 @@ func (f Facts) chooseByFenceOrList(union Fence, fenced bool) Choice {
 		open = f.Worker.Usable
 	}
 	opensOnlyItsOwn := f.positionsFor(open) <= len(f.Granted)
+	hasWholeNode := f.SlurmKnows > 0 && len(f.Granted) >= f.SlurmKnows
+	needsList := !fenced && !hasWholeNode
 
-	if err := f.checkListNamesGPUs(opensOnlyItsOwn); !fenced && err != nil {
-		return f.refuse(subject, err)
+	if instances := f.GPUs.WithMIG(); needsList && len(instances) > 0 && f.instances() >= len(f.Granted) {
+		return Choice{Tasks: f.each(func(Fence) Task { return Task{GPUs: instances} }), OpensOthers: true}
+	}
+	if doubt := f.doubtAboutList(opensOnlyItsOwn); needsList && doubt != nil {
+		return f.inDoubt(doubt)
 	}
 	switch {
 	case opensOnlyItsOwn:
 		return Choice{Tasks: f.each(f.byFence), Unfenced: !fenced && !f.Constrained}
-	case !fenced && (f.countIsKnown() || !f.Constrained):
+	case needsList && !f.Constrained:
 		return f.byIndex(subject)
 	}
-	return f.refuse(TheGPUs, fmt.Errorf("the step can use %s, but Slurm gave it %d of them: "+
-		"gres.conf must list every GPU of the node", strings.Join(nvidia.Paths(open), ", "), len(f.Granted)))
+	return f.inDoubt(&Doubt{
+		fmt.Sprintf("the step can use %s, but Slurm gave it %d of them", strings.Join(nvidia.Paths(open), ", "), len(f.Granted)),
+		"gres.conf must list every GPU of the node",
+	})
+}
+
+// instances returns how many of the step's GPUs are MIG instances. A user who adds some only makes its whole GPUs fewer.
+func (f Facts) instances() (count int) {
+	for _, name := range f.Visible {
+		if strings.HasPrefix(name, "MIG-") {
+			count++
+		}
+	}
+	return count
 }
 
 // countIsKnown reports whether Gres= counts the node's cards. Under MIG it counts instances.
 func (f Facts) countIsKnown() bool { return f.SlurmKnows > 0 && len(f.GPUs.WithMIG()) == 0 }
-
-// checkCount refuses a node with a GPU that Slurm does not know. No fence keeps a task from that one.
-func (f Facts) checkCount() error {
-	present := f.GPUs.Count(f.Worker.Usable) + len(f.Worker.Denied)
-	if f.countIsKnown() && present > f.SlurmKnows {
-		return fmt.Errorf("the node has %d GPUs, but Slurm knows %d: "+
-			"gres.conf must list every GPU of the node, and Gres= must count them", present, f.SlurmKnows)
-	}
-	return nil
-}
-
-// checkListNamesGPUs is for a step with no fence. It returns an error if the positions in Slurm's
-// list are not the driver's indices, because Slurm also counts MIG instances or other vendors' GPUs.
-func (f Facts) checkListNamesGPUs(opensOnlyItsOwn bool) error {
-	anyMIG := len(f.GPUs.WithMIG()) > 0
-	// Where Slurm is told to fence, only a step with the whole node should have no fence.
-	fenceHasFailed := !opensOnlyItsOwn && f.SlurmKnows > len(f.Granted)
-	switch {
-	case anyMIG && (!f.Constrained || fenceHasFailed):
-		return errUnfencedMIG
-	case !f.Constrained && f.Worker.OtherVendor && f.SlurmKnows > len(f.Worker.Usable):
-		return errUnfencedMixed
-	}
-	return nil
-}
 
 // OfStep returns the GPUs of all the tasks. It adds those that no task is bound to, if the worker's
 // fence shows them: it has no more GPUs than Slurm gave the step, so it has just those.
@@ -172,7 +160,7 @@ func (f Facts) Includes(device, index int, isExtern bool) bool {
 // positionsFor returns how long Slurm's list must be to account for these device files. One
 // file can stand for several MIG instances.
 func (f Facts) positionsFor(devices []int) int {
-	furtherInstances := max(f.Instances-len(f.GPUs.Among(devices).WithMIG()), 0)
+	furtherInstances := max(f.instances()-len(f.GPUs.Among(devices).WithMIG()), 0)
 	return f.GPUs.Count(devices) + furtherInstances
 }
 

@@ -44,10 +44,10 @@ func withKFD(f Fence) Fence {
 	return f
 }
 
-// listed reads the driver's list: a device's number, with m for MIG; or lost, or hidden.
+// listed reads the driver's list: a device's number, with m for MIG or x for another model; or lost, or hidden.
 func listed(text string) (gpus nvidia.GPUs) {
 	for i, word := range strings.Fields(text) {
-		gpu := nvidia.GPU{Index: i, Device: int(word[0] - '0'), MIG: strings.HasSuffix(word, "m")}
+		gpu := nvidia.GPU{Index: i, Device: int(word[0] - '0'), UUID: "GPU-" + word, MIG: strings.HasSuffix(word, "m"), Model: fmt.Sprint(strings.HasSuffix(word, "x"))}
 		if word == "hidden" {
 			gpu.Device, gpu.Err = 0, nvidia.ErrFenced
 		} else if len(word) > 2 {
@@ -76,32 +76,52 @@ func TestWhichGPUsAreEachTasks(t *testing.T) {
 			Facts{Granted: []int{0, 1, 2, 3}, Constrained: true, Worker: all, Tasks: tasks(all), GPUs: listed("3 2 1 0")}, []string{"[0 1 2 3]"}},
 
 		"one GPU more than Gres= counts": {
-			Facts{Granted: two, SlurmKnows: 3, Worker: may(0, 3), Tasks: tasks(may(0, 3)), GPUs: listed("0 3")}, []string{"the GPUs: the node has 4 GPUs, but Slurm knows 3"}},
+			Facts{Granted: two, SlurmKnows: 3, Worker: may(0, 3), Tasks: tasks(may(0, 3)), GPUs: listed("0 3")}, []string{"doubt: the node has 4 GPUs, but Slurm knows 3"}},
 		"one more than Gres= counts, and it is lost": {
-			Facts{Granted: one, SlurmKnows: 3, Worker: may(0, 3), Tasks: tasks(may(0)), GPUs: listed("0 lost")}, []string{"the GPUs: the node has 4 GPUs"}},
+			Facts{Granted: one, SlurmKnows: 3, Worker: may(0, 3), Tasks: tasks(may(0)), GPUs: listed("0 lost")}, []string{"doubt: the node has 4 GPUs"}},
 		"one GPU more than the list holds": {
-			Facts{Granted: one, Worker: may(0, 3), Tasks: tasks(may(0, 3)), GPUs: listed("0 3")}, []string{"the GPUs: the step can use /dev/nvidia0, /dev/nvidia3, but Slurm gave it 1"}},
+			Facts{Granted: one, Worker: may(0, 3), Tasks: tasks(may(0, 3)), GPUs: listed("0 3")}, []string{"doubt: the step can use /dev/nvidia0, /dev/nvidia3, but Slurm gave it 1"}},
 		"one more, among all the tasks": {
-			Facts{Granted: one, Worker: may(0, 3), Tasks: tasks(may(0), may(3)), GPUs: listed("0 3")}, []string{"the GPUs: the step can use", "the GPUs: the step can use"}},
+			Facts{Granted: one, Worker: may(0, 3), Tasks: tasks(may(0), may(3)), GPUs: listed("0 3")}, []string{"doubt: the step can use", "doubt: the step can use"}},
 		"one more, which only the step's fence shows": {
-			Facts{Granted: two, Worker: may(0, 1, 3), WorkerInStep: true, Tasks: tasks(may(0, 3)), GPUs: listed("0 1 3")}, []string{"the GPUs: the step can use"}},
+			Facts{Granted: two, Worker: may(0, 1, 3), WorkerInStep: true, Tasks: tasks(may(0, 3)), GPUs: listed("0 1 3")}, []string{"doubt: the step can use"}},
 		"one more, beside two MIG instances": {
-			Facts{Granted: two, Instances: 2, Worker: may(0, 3), Tasks: tasks(may(0, 3)), GPUs: listed("0m 3")}, []string{"the GPUs: the step can use"}},
+			Facts{Granted: two, Visible: []string{"MIG-a", "MIG-b"}, Worker: may(0, 3), Tasks: tasks(may(0, 3)), GPUs: listed("0m 3")}, []string{"doubt: the step can use"}},
 		"one more, where Slurm fences all that it knows": {
-			Facts{Granted: one, Constrained: true, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3")}, []string{"the GPUs: the step can use"}},
+			Facts{Granted: one, Constrained: true, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3")}, []string{"doubt: the step can use"}},
 
 		"no fence: the driver's indices": {
 			Facts{Granted: []int{3, 0}, Worker: all, Tasks: tasks(all), GPUs: listed("2 0 3 1")}, []string{"[1 2]"}},
 		"no fence, though Slurm was told to make one": {
-			Facts{Granted: one, SlurmKnows: 4, Constrained: true, Worker: all, Tasks: tasks(all), GPUs: listed("2 0 3 1")}, []string{"[2]"}},
+			Facts{Granted: one, SlurmKnows: 4, Constrained: true, Worker: all, Tasks: tasks(all), GPUs: listed("2 0 3 1")}, []string{"doubt: Slurm is told to fence"}},
+		"no fence, MIG, and the whole node": {
+			Facts{Granted: []int{0, 1, 2, 3}, SlurmKnows: 4, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3m")}, []string{"[0 1 2 3]"}},
+		"no fence, and only MIG instances": {
+			Facts{Granted: one, Visible: []string{"MIG-a"}, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3m")}, []string{"[3]"}},
+		"no fence, and two models": {
+			Facts{Granted: one, Visible: []string{"0"}, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3x")}, []string{"doubt: the node's GPUs are of different models"}},
+		"two models, in the order of the bus": {
+			Facts{Granted: one, BusOrder: true, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3x")}, []string{"[0]"}},
+		"two models, and the whole node": {
+			Facts{Granted: []int{0, 1, 2, 3}, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3x")}, []string{"[0 1 2 3]"}},
+		"two models, and a fence": {
+			Facts{Granted: one, Worker: may(0, 3), Tasks: tasks(may(3)), GPUs: listed("0 3x")}, []string{"[3]"}},
+		"two models, and the list's own UUID": {
+			Facts{Granted: one, Visible: []string{"GPU-2"}, Worker: all, Tasks: tasks(all), GPUs: listed("2 0 1 3x")}, []string{"[2]"}},
+		"no fence, and another GPU's UUID": {
+			Facts{Granted: one, Visible: []string{"GPU-0"}, Worker: all, Tasks: tasks(all), GPUs: listed("2 0 1 3")}, []string{"doubt: CUDA_VISIBLE_DEVICES names other"}},
+		"no list": {
+			Facts{Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3")}, []string{"[0 1 2 3]"}},
+		"no list, and a lost GPU": {
+			Facts{Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 lost")}, []string{"the GPUs: lost"}},
 		"no fence, and no such index": {
 			Facts{Granted: []int{0, 4}, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3")}, []string{"GPU 0,4: the driver lists only 4 GPUs"}},
 		"no fence, and that GPU is lost": {
 			Facts{Granted: one, Worker: all, Tasks: tasks(all), GPUs: listed("lost 1 2 3")}, []string{"GPU 0: lost"}},
 		"no fence, and MIG": {
-			Facts{Granted: one, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3m")}, []string{"GPU 0: MIG is on"}},
+			Facts{Granted: one, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3m")}, []string{"doubt: the node has MIG"}},
 		"no fence, and two vendors": {
-			Facts{Granted: one, SlurmKnows: 6, Worker: withKFD(all), Tasks: tasks(withKFD(all)), GPUs: listed("0 1 2 3")}, []string{"GPU 0: the node has GPUs of several vendors"}},
+			Facts{Granted: one, SlurmKnows: 6, Worker: withKFD(all), Tasks: tasks(withKFD(all)), GPUs: listed("0 1 2 3")}, []string{"doubt: the node has GPUs of several vendors"}},
 
 		"a spare device file": {
 			Facts{Granted: one, SlurmKnows: 3, Worker: may(0, 3), Tasks: tasks(may(0, 3)), GPUs: listed("0")}, []string{"[0]"}},
@@ -116,7 +136,7 @@ func TestWhichGPUsAreEachTasks(t *testing.T) {
 		"the driver does not start": {
 			Facts{Granted: one, Worker: may(2), Tasks: tasks(may(2)), DriverErr: errors.New("no driver")}, []string{"/dev/nvidia2: no driver"}},
 		"another vendor's GPU": {
-			Facts{Granted: one, HasNVIDIA: true, Tasks: tasks(withKFD(may()))}, []string{"the GPUs: the GPUs are not NVIDIA's"}},
+			Facts{Granted: one, HasNVIDIA: true, Tasks: tasks(withKFD(may()))}, []string{"the GPUs: they are not NVIDIA's"}},
 		"a display, beside a broken driver": {
 			Facts{Granted: one, HasNVIDIA: true, Tasks: tasks(Fence{OtherVendor: true})}, []string{"the GPUs: the task can use no /dev/nvidiaN"}},
 	} {
@@ -124,6 +144,9 @@ func TestWhichGPUsAreEachTasks(t *testing.T) {
 		assert.Len(t, choice.Tasks, len(c.want), name)
 		for i, task := range choice.Tasks {
 			got := fmt.Sprint(task.GPUs.Devices())
+			if choice.Doubt != nil {
+				got = "doubt: " + choice.Doubt.Cause
+			}
 			if task.Err != nil {
 				got = fmt.Sprint(task.Subject, ": ", task.Err)
 				assert.Empty(t, task.GPUs, name)

@@ -4,7 +4,9 @@ import (
 	"errors"
 	"fmt"
 
+	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/nvidia"
+	"gpu_cmode/internal/slurmconf"
 )
 
 // This file says why a step cannot have a daemon, or a GPU that a daemon has.
@@ -20,15 +22,22 @@ var (
 		"to compare modes in one job, give sbatch none, and give one to each srun in turn")
 )
 
-// CheckGPUs returns why these GPUs can have no daemon, or nil. sharedBy is the variable, if any,
-// which shows that other jobs may use them.
-func CheckGPUs(gpus nvidia.GPUs, sharedBy string) error {
+// CheckGPUs returns why these GPUs can have no daemon, or nil.
+func CheckGPUs(gpus nvidia.GPUs, doubt *fence.Doubt, node slurmconf.Node) error {
 	switch {
+	case doubt != nil:
+		return fmt.Errorf("%s, and the daemon is for whole GPUs that are the job's alone: %s", doubt.Cause, doubt.Cure)
 	case len(gpus.WithMIG()) > 0:
 		return errors.New("MIG is on, and the daemon is for whole GPUs: use a GPU without MIG, or ask for no mode")
-	case sharedBy != "":
-		return fmt.Errorf("other jobs may share it (%s is set), and the daemon is for whole GPUs: "+
-			"ask for those, and do not export that variable", sharedBy)
+	}
+	return CheckNode(node)
+}
+
+// CheckNode refuses a node with Slurm's own gres/mps. The sample prolog for that takes any MPS
+// process for its own, and sets the node down.
+func CheckNode(node slurmconf.Node) error {
+	if node.Count("mps") > 0 {
+		return errors.New("the node has Slurm's gres/mps, which cannot run beside this daemon: use another node, or ask for shared")
 	}
 	return nil
 }

@@ -11,6 +11,7 @@ type GPU struct {
 	Index  int    `json:"index"`  // in NVML's order
 	UUID   string `json:"uuid"`
 	MIG    bool   `json:"-"`
+	Model  string `json:"-"`
 	Err    error  `json:"-"` // with it, only Index is known
 }
 

@@ -84,8 +84,3 @@ func (c *Conf) gresConf(node string) (g GresConf) {
 	g.HasTopology = g.HasTopology || g.AutoDetect != ""
 	return g
 }
-
-// CountOnly reports whether Slurm knows how many GPUs the node has, but not which.
-func (n Node) CountOnly() bool {
-	return n.Listed && n.GresConf.Files == nil && n.GresConf.AutoDetect == "" && n.GresConf.Err == nil
-}

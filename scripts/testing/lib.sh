@@ -138,6 +138,7 @@ build_kit() {
 	"${cc[@]}" -o "$build/nvidia-cuda-mps-control" test/standin/mps-control.c
 	"${cc[@]}" -o "$build/nvidia-cuda-mps-server" test/standin/mps-server.c "$build/libcuda.so.1" "$nvml"
 	"${cc[@]}" -o "$build/cuda-app" test/standin/cuda-app.c "$build/libcuda.so.1" "$nvml"
+	"${cc[@]}" -o "$build/cuda-modes" test/standin/cuda-modes.c "$build/libcuda.so.1" "$nvml"
 	"${library[@]}" -o "$build/spy.so" test/standin/spy.c
 	for plugin in lua picky lookout usershm; do
 		"${library[@]}" -I"$root/opt/include" -o "$build/$plugin.so" test/standin/$plugin.c

@@ -62,7 +62,7 @@ func TestOpenMPIRanksOnBothNodesShareTheirGPUs(t *testing.T) {
 	assert.Equal(t, []string{"n1 Default", "n1 Default", "n2 Default", "n2 Default"}, seen(r))
 }
 
-func TestSlurmrestdPassesTheVariable(t *testing.T) {
+func TestSlurmrestdsJobGetsTheModeOfItsScript(t *testing.T) {
 	r := start(t)
 	out := r.OK(`SOCKET=$PWD/rest.sock
 		slurmrestd -a rest_auth/local -s v0.0.38 unix:$SOCKET & trap "kill $!" EXIT
@@ -72,13 +72,30 @@ func TestSlurmrestdPassesTheVariable(t *testing.T) {
 	assert.Equal(t, []string{"n1 Default"}, seen(r))
 }
 
-func TestPySlurmsRouteHonoursTheVariableButNotTheDirective(t *testing.T) {
+func TestPySlurmsRouteHonoursTheVariableAndElseTheDirective(t *testing.T) {
 	r := start(t)
-	const submit = `/kit/pyslurm $'#!/bin/bash\n#SBATCH --gpu_cmode=prohibited\n./program' PATH=/usr/bin`
-	r.OK(submit + " SLURM_GPU_CMODE=shared")
-	assert.Equal(t, []string{"n1 Default"}, seen(r))
-	r.OK("rm seen; " + submit)
-	assert.Equal(t, []string{"n1 Exclusive_Process"}, seen(r))
+	submit := func(header, more string) {
+		r.OK(`rm -f seen; /kit/pyslurm $'#!/bin/bash\n` + header + `\n./program; srun ./program' PATH=/usr/bin ` + more)
+	}
+	submit("#SBATCH --gpu_cmode=prohibited", "SLURM_GPU_CMODE=shared")
+	assert.Equal(t, []string{"n1 Default", "n1 Default"}, seen(r))
+	// Each of these is read as sbatch reads it.
+	for header, mode := range map[string]string{
+		"#SBATCH --gpu_cmode=prohibited": "Prohibited", `\n #\n#SBATCH -J x --gpu-c "Shared" # why`: "Default", "#SBATCH -J x # --gpu_cmode=shared": "Exclusive_Process",
+	} {
+		submit(header, "")
+		assert.Equal(t, []string{"n1 " + mode, "n1 " + mode}, seen(r), header)
+		r.OK(`rm seen; sbatch --gres gpu:1 <<<$'#!/bin/bash\n` + header + `\n./program'`)
+		assert.Equal(t, []string{"n1 " + mode}, seen(r), header)
+	}
+	submit("#SBATCH --gpu_cmode=%sshraed", "")
+	r.AllEnded()
+	assert.Contains(t, r.OK("test ! -e seen && cat slurm-*.out | tr -d :"), `unknown mode "%sshraed"`)
+
+	r.Admin(r.N1, "echo /kit/spy.so >/etc/ld.so.preload")
+	submit(`#SBATCH --gpus=1\n# --gpu_cmode=shared\ntrue\n#SBATCH --gpu_cmode=shared`, "")
+	assert.Equal(t, []string{"n1 Exclusive_Process", "n1 Exclusive_Process"}, seen(r))
+	assert.Empty(t, r.N1.WorkerVerbs())
 }
 
 func TestMaestrosRanksKeepTheModeAsTheyEndInTurn(t *testing.T) {

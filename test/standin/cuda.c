@@ -32,15 +32,20 @@ static int ask_daemon(int daemon)
 	return SUCCESS; /* the connection stays open for as long as we are a client */
 }
 
+/* The fastest come first, unless CUDA_DEVICE_ORDER says otherwise. */
 static void ask_driver(void)
 {
+	int by_bus = !strcmp(getenv("CUDA_DEVICE_ORDER") ?: "", "PCI_BUS_ID");
+	char name[64];
 	nvmlDevice_t device;
 	unsigned count = 0;
 
 	nvmlDeviceGetCount_v2(&count);
-	for (unsigned i = 0; i < count; i++)
-		if (!nvmlDeviceGetHandleByIndex_v2(i, &device))
-			nvmlDeviceGetUUID(device, offered[offered_count++], sizeof(*offered));
+	for (int first = 1; first >= 0; first--)
+		for (unsigned i = 0; i < count; i++)
+			if (!nvmlDeviceGetHandleByIndex_v2(i, &device) && !nvmlDeviceGetName(device, name, sizeof(name)) &&
+			    (by_bus || *name == 'F') == first)
+				nvmlDeviceGetUUID(device, offered[offered_count++], sizeof(*offered));
 }
 
 int cuInit(unsigned flags)
@@ -82,6 +87,21 @@ int cuCtxSynchronize() { return usleep(1000); }
 int cuDeviceGetUuid(char uuid[16], int device)
 {
 	memcpy(uuid, visible[device], 16);
+	return SUCCESS;
+}
+
+/* The only attribute here is the compute mode. Any number of processes can use a MIG instance. */
+int cuDeviceGetAttribute(int *value, int attribute, int ordinal)
+{
+	nvmlComputeMode_t mode;
+	nvmlDevice_t device;
+	unsigned mig, pending;
+
+	(void)attribute;
+	if (nvmlDeviceGetHandleByUUID(visible[ordinal], &device) || nvmlDeviceGetComputeMode(device, &mode) ||
+	    nvmlDeviceGetMigMode(device, &mig, &pending))
+		return NO_DEVICE;
+	*value = mig ? NVML_COMPUTEMODE_DEFAULT : mode;
 	return SUCCESS;
 }
 

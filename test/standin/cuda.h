@@ -5,3 +5,4 @@ int cuDeviceGetUuid(char uuid[16], int device);
 int cuDevicePrimaryCtxRetain(void **context, int ordinal);
 
 extern int standin_server;
+int cuDeviceGetAttribute(int *value, int attribute, int ordinal);

@@ -3,6 +3,7 @@
  *
  *   gpus     a line for each, in NVML's order: device number, UUID, MIG 0/1, persistence 0/1
  *   mode.N   the compute mode of /dev/nvidiaN, as one digit
+ *   fast.N   if present, /dev/nvidiaN is a faster model than the others
  *   listed   if present, a fenced GPU keeps its index and answers NO_PERMISSION
  *   faults   lines of: function or *, device number or -1, and "error CODE", "sleep MS" or "hang 0"
  *   wake     if present, the milliseconds that a GPU takes to wake when no process has it open
@@ -207,6 +208,16 @@ nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned length)
 {
 	ENTER(gpu_of(device)->minor);
 	snprintf(uuid, length, "%s", gpu_of(device)->uuid);
+	return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *name, unsigned length)
+{
+	char path[32];
+
+	ENTER(gpu_of(device)->minor);
+	snprintf(path, sizeof(path), DIR "fast.%d", gpu_of(device)->minor);
+	snprintf(name, length, "%s", access(path, F_OK) ? "Stand-in GPU" : "Fast stand-in GPU");
 	return NVML_SUCCESS;
 }
 

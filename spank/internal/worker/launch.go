@@ -15,8 +15,10 @@ import (
 
 // launch decides which of the waiting tasks may run, and tells them.
 func (s *stepWorker) launch(waiting []socket) {
-	results, opensOthers := s.claimForTasks(waitingTasks{waiting, s.passLock, s.journal.add})
-	s.busy.Store(slices.ContainsFunc(results, func(r cmode.Result) bool { return errors.Is(r.Err, context.DeadlineExceeded) }))
+	ask := s.plan.ask
+	ask.MPS = ask.MPS && !isExtern(s.step) // the job-wide mode is exclusive; the daemons come with the steps
+	results, opensOthers := s.gpus.StartTasks(s.step, s.plan.grant, ask, waitingTasks{waiting, s.passLock, s.journal.add})
+	s.busy.Store(slices.ContainsFunc(results, func(r cmode.Result) bool { return errors.Is(cmp.Or(r.Err, r.Ignored), context.DeadlineExceeded) }))
 	s.logUse(summary(results))
 
 	warned := map[string]bool{}
@@ -24,9 +26,9 @@ func (s *stepWorker) launch(waiting []socket) {
 		task := s.replyTo(waiting[i])
 		s.journal.toHook(task)
 		for _, warning := range s.warnings(result) {
-			if !warned[warning] {
+			if warning != "" && !warned[warning] && !isExtern(s.step) {
 				warned[warning] = true
-				tellWarning(task, s.step, warning)
+				task.warn(warning)
 			}
 		}
 		s.answer(task, result)
@@ -40,18 +42,6 @@ func (s *stepWorker) launch(waiting []socket) {
 	}
 }
 
-func (s *stepWorker) claimForTasks(tasks waitingTasks) (results []cmode.Result, opensOthers bool) {
-	switch {
-	case !s.plan.hasGPU:
-		return make([]cmode.Result, len(tasks.sockets)), false
-	case s.plan.refusal != nil:
-		return slices.Repeat([]cmode.Result{{Err: s.plan.refusal}}, len(tasks.sockets)), false
-	}
-	want := s.plan.want
-	want.MPS = want.MPS && !isExtern(s.step) // the job-wide mode is exclusive; the daemons come with the steps
-	return s.gpus.StartTasks(s.step, s.plan.grant, want, tasks)
-}
-
 // passLock leaves the step's lock unread in slurmstepd's socket. There it lasts until the
 // release or slurmstepd's death, whatever becomes of us.
 func (s *stepWorker) passLock(lock *os.File) error {
@@ -61,7 +51,7 @@ func (s *stepWorker) passLock(lock *os.File) error {
 
 // warnings returns what a task's user should hear, once for all the tasks on this node.
 func (s *stepWorker) warnings(result cmode.Result) []string {
-	all := []string{cmp.Or(result.Warning, s.plan.warning), result.Notice}
+	all := []string{s.plan.warning, result.Notice}
 	if own := s.env[mps.PipesVar]; result.Client != nil && own != "" && !mps.IsOurs(own) {
 		all = append(all, mps.PipesVar+" is replaced, since mode mps gives the job a daemon: do not set it, and start no daemon yourself")
 	}
@@ -85,16 +75,6 @@ func (s *stepWorker) answer(task *reply, result cmode.Result) {
 		task.unset(mps.PipesVar) // another job's, or another node's
 	}
 	task.verdict(task.report(result.Err))
-}
-
-func tellWarning(to *reply, step cmode.Step, warning string) {
-	switch {
-	case warning == "":
-	case isExtern(step):
-		to.log(fmt.Sprintf("%s: %s", step, warning))
-	default:
-		to.warn(warning)
-	}
 }
 
 func tellMode(to *reply, step cmode.Step, result cmode.Result) {
@@ -124,17 +104,17 @@ func summary(results []cmode.Result) string {
 
 // logUse logs the one line that says who asked for what. Only the first call counts.
 func (s *stepWorker) logUse(summary string) {
-	if s.plan.want.Mode == "" && s.plan.refusal == nil {
+	if !s.plan.ask.Asks() {
 		return
 	}
 	source := "request"
-	if s.plan.want.Weak {
+	if s.plan.ask.Source == cmode.FromPartition {
 		source = "partition_default"
 	}
 	if s.array != "" {
 		summary += " array=" + s.array
 	}
 	s.useLogged.Do(func() {
-		s.journal.add(fmt.Sprintf("%s: %s=%s %s", s.step, source, cmp.Or(s.plan.want.String(), "invalid"), summary))
+		s.journal.add(fmt.Sprintf("%s: %s=%s %s", s.step, source, cmp.Or(s.plan.ask.String(), "invalid"), summary))
 	})
 }

@@ -3,7 +3,6 @@ package worker
 import (
 	"cmp"
 	"errors"
-	"fmt"
 
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/config"
@@ -13,65 +12,93 @@ import (
 // plan is what a step's worker knows before it hears from the tasks.
 type plan struct {
 	grant   cmode.Grant
-	hasGPU  bool
-	want    config.Request
-	refusal error
-	warning string // for a step that runs without the mode
+	hasList bool
+	ask     cmode.Ask
+	warning string // for a step that runs without its partition's default
 }
 
 // ownPlan is the plan of a step that has only its own request, if any.
 func (w worker) ownPlan() (p plan) {
-	p.grant, p.hasGPU = w.step.Grant(w.env)
-	if w.asked() != "" || w.option != nil {
-		p.want, p.refusal = w.permit(w.asked())
+	p.grant, p.hasList = w.step.Grant(w.env)
+	if w.asked() == "" && w.option == nil {
+		return p
 	}
+	p.ask.Request, p.ask.Refusal = w.permit(w.asked())
+	p.ask.Source = w.source()
 	return p
 }
 
-// completePlan gives a step that asks for nothing what the prolog has noted for its job.
-func (w worker) completePlan(p plan, h host, channel socket) plan {
-	if p.want.Mode != "" || p.refusal != nil {
-		if !p.hasGPU {
-			p.warning = whyNoList(p.want, w.env, h.slurm)
-		}
-		if errors.As(h.confErr, new(slurmconf.LimitError)) {
-			p.refusal = cmp.Or(p.refusal, h.confErr)
-		}
-		return p
-	}
-	jobs, noted, err := h.gpus.Notes.For(w.step)
+// completePlan adds what the prolog has noted for the step's job.
+func (w worker) completePlan(p plan, h host, slurm controller) plan {
+	noted, noteErr := h.gpus.Notes.Read(w.step.Job)
 	if isExtern(w.step) {
-		return jobWidePlan(jobs, noted, err, h.slurm)
+		return plan{grant: noted.Grant(), ask: w.jobWideAsk(noted, noteErr, h.slurm)}
 	}
-	p.want, p.refusal = noted, err
-	if p.hasGPU && noted.Mode == "" && err == nil {
-		if p.want, err = w.missedDefault(channel); err != nil {
+	p.grant.OfJob = func() (string, error) {
+		if noted.Kind != "" {
+			return noted.GPUs, nil
+		}
+		return slurm.gpusOn(w.node)
+	}
+	switch {
+	case p.ask.Asks():
+		if errors.As(h.confErr, new(slurmconf.LimitError)) {
+			p.ask.Refusal = cmp.Or(p.ask.Refusal, h.confErr)
+		}
+	case noted.Mode != "" || noteErr != nil:
+		p.ask = w.notedAsk(noted, noteErr)
+	case p.hasList:
+		mode, err := w.missedDefault(slurm)
+		p.ask = cmode.Ask{Request: config.Request{Mode: mode}, Source: cmode.FromPartition}
+		if err != nil {
 			p.warning = err.Error()
 		}
 	}
+	script, _ := config.ParseRequest(w.env[resultVar], nil) // it is absent outside a script
+	p.ask.Outer = cmp.Or(noted.Request, script)
+	p.ask.WantsOneDaemon = script.MPS || p.ask.Source == cmode.FromJob
 	return p
 }
 
-// jobWidePlan is the extern step's, which cannot tell a shard from a whole GPU.
-func jobWidePlan(jobs cmode.Grant, noted config.Request, noteErr error, slurm slurmconf.Node) plan {
-	if noted.Weak && slurm.MayShareGPUs() {
-		noted = config.Request{}
+// notedAsk is the request of a step that has none of its own.
+func (w worker) notedAsk(noted cmode.Noted, noteErr error) cmode.Ask {
+	if noted.Kind == cmode.DefaultNote {
+		return cmode.Ask{Request: noted.Request, Source: cmode.FromPartition}
 	}
-	return plan{grant: jobs, hasGPU: true, want: noted, refusal: noteErr}
+	ask := cmode.Ask{Request: noted.Request, Source: cmode.FromJob, Refusal: noteErr}
+	if noted.Kind == cmode.JobNote {
+		_, ask.Refusal = w.permit(noted.String())
+	}
+	return ask
 }
 
-// whyNoList returns a warning if a step may have a GPU, though Slurm does not say which.
-func whyNoList(want config.Request, env map[string]string, slurm slurmconf.Node) string {
-	var cause string
-	switch {
-	case want.Mode == "":
-		return ""
-	case env[threadsVar] != "" && slurm.Count("mps") > 0:
-		cause = "gres/mps"
-	case slurm.NoConsume():
-		cause = "no_consume"
-	default:
-		return ""
+// jobWideAsk is the extern step's request. That step cannot tell a shard from a whole GPU.
+func (w worker) jobWideAsk(noted cmode.Noted, noteErr error, slurm slurmconf.Node) cmode.Ask {
+	if slurm.MayShareGPUs() || noted.GPUs == "" && noteErr == nil {
+		return cmode.Ask{}
 	}
-	return fmt.Sprintf("mode %s is not set: with %s, Slurm does not say which GPUs are the step's", want, cause)
+	ask := w.notedAsk(noted, noteErr)
+	if ask.Source == cmode.FromJob {
+		ask.Source = cmode.FromOption // it is the job's own claim, to which the others yield
+	}
+	return ask
+}
+
+// toNote keeps two facts apart. Any request makes the prolog note the job's GPUs, but only
+// sbatch and salloc give the job a mode. Each step checks that mode against the site's settings.
+func (w worker) toNote(slurm slurmconf.Node) cmode.Noted {
+	gpus := w.env["SLURM_JOB_GPUS"]
+	request, badRequest := config.ParseRequest(w.asked(), nil)
+	mode, hasDefault := w.settings.Partitions[w.env[partitionVar]]
+	// A fence keeps a step from every GPU that Slurm assigns, and has not given to it.
+	opensOthers := !slurm.Constrained || slurm.Count("gpu") == 0 || slurm.NoConsume()
+	switch {
+	case badRequest == nil && (gpus != "" || opensOthers):
+		return cmode.Noted{Kind: cmode.JobNote, Request: request, GPUs: gpus}
+	case gpus != "" && w.asked() == "" && hasDefault:
+		return cmode.Noted{Kind: cmode.DefaultNote, Request: config.Request{Mode: mode}, GPUs: gpus}
+	case cmp.Or(w.asked(), w.env[srunsRequest]) != "" && opensOthers:
+		return cmode.Noted{Kind: cmode.GPUsNote, GPUs: gpus}
+	}
+	return cmode.Noted{}
 }

@@ -24,15 +24,18 @@ const oldestProtocol = 2
 // version. Verbs and keys keep their meaning, a new key needs a default, and a
 // new kind of reply line may go only to a hook whose "hook" number knows it.
 type request struct {
-	verb   string
-	step   cmode.Step
-	tasks  uint32 // on this node
-	user   mps.User
-	node   string
-	array  string            // as in "4211_5", for an element of one
-	client string            // the submitting program
-	args   []string          // from plugstack.conf
-	env    map[string]string // the few variables that matter
+	verb  string
+	step  cmode.Step
+	tasks uint32 // on this node
+	user  mps.User
+	node  string
+	array string            // as in "4211_5", for an element of one
+	args  []string          // from plugstack.conf
+	env   map[string]string // the few variables that matter
+
+	slurm    string // its version
+	variable string // SBATCH_GPU_CMODE or SALLOC_GPU_CMODE, if the request has come from there
+	script   string // the path of a batch script that may have the option
 
 	cwd, cpus string // the task's working directory and the job's CPUs, for an MPS daemon
 
@@ -74,8 +77,12 @@ func parse(words []string) (request, error) {
 			r.cwd = value
 		case "cpus":
 			r.cpus = value
-		case "client":
-			r.client = value
+		case "slurm":
+			r.slurm = value
+		case "variable":
+			r.variable = value
+		case "script":
+			r.script = value
 		case "arg":
 			r.args = append(r.args, value)
 		case "env":

@@ -3,6 +3,7 @@ package worker
 import (
 	"cmp"
 
+	"gpu_cmode/cmode"
 	"gpu_cmode/internal/config"
 )
 
@@ -11,7 +12,9 @@ const (
 	resultVar    = "SLURM_STEP_GPU_CMODE"
 	partitionVar = "SLURM_JOB_PARTITION"
 	shardsVar    = "SLURM_SHARDS_ON_NODE"
-	threadsVar   = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+	// sbatch sets optionMark if it was given the option, and srun leaves srunsRequest for the prolog.
+	optionMark   = "SLURM_SPANK_GPU_CMODE_OPTION"
+	srunsRequest = "SPANK_SRUN_GPU_CMODE"
 )
 
 // fallbacks carry a request that SLURM_GPU_CMODE does not, in order of precedence.
@@ -38,6 +41,15 @@ func (r request) asked() string {
 	return text
 }
 
+// source tells a request that was typed for this command from one that may be inherited. All
+// components of a heterogeneous job inherit the option, also those that need no GPU.
+func (r request) source() cmode.Source {
+	if (r.option != nil || r.env[optionMark] != "") && r.env["SLURM_HET_SIZE"] == "" {
+		return cmode.FromOption
+	}
+	return cmode.FromVariable
+}
+
 // permit returns what text asks for, unless it or plugstack.conf is wrong.
 func (w worker) permit(text string) (config.Request, error) {
 	if w.badSettings != nil {
@@ -49,6 +61,9 @@ func (w worker) permit(text string) (config.Request, error) {
 // keepOneVariable leaves a good request in SLURM_GPU_CMODE alone, whichever way it came, so that
 // inner steps inherit it, and a user can drop it, by that one variable.
 func (w worker) keepOneVariable(task *reply) {
+	if w.env[optionMark] != "" {
+		task.unset(optionMark)
+	}
 	request, err := w.permit(w.asked())
 	if err != nil {
 		return

@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"cmp"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -29,9 +30,14 @@ type stepWorker struct {
 }
 
 func (w worker) newStepWorker(channel socket, log *journal) *stepWorker {
+	var scriptErr error
+	if w.script != "" {
+		w.option, scriptErr = w.scriptsOption()
+	}
 	p := w.ownPlan()
+	p.ask.Refusal = cmp.Or(scriptErr, p.ask.Refusal)
 	// The driver is slow to start, so it does that while Slurm is still placing the tasks.
-	if p.hasGPU && p.want.Mode != "" {
+	if p.hasList && p.ask.Mode != "" {
 		timed.Start(w.driver.Count)
 	}
 	h := w.openHost(log.add)
@@ -40,7 +46,7 @@ func (w worker) newStepWorker(channel socket, log *journal) *stepWorker {
 		w.tasks = 1 // slurmstepd itself asks
 	}
 	return &stepWorker{
-		worker: w, channel: channel, gpus: h.gpus, plan: w.completePlan(p, h, channel), journal: log,
+		worker: w, channel: channel, gpus: h.gpus, plan: w.completePlan(p, h, w.controller(channel)), journal: log,
 		list: newTaskList(int(w.tasks)), processes: newProcessWatch(),
 	}
 }

@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -18,7 +19,7 @@ func (w worker) checkSubmission(hook *reply) error {
 		// Only a warning: a step without a GPU runs, whatever the variable holds.
 		_, err := w.settings.Request(w.env[requestVar])
 		if err != nil && w.env[requestVar] != "" {
-			hook.warn(fmt.Sprintf("%s: %v; a step with a GPU will fail", requestVar, err))
+			hook.warn(fmt.Sprintf("%s: %v; a step with a GPU will fail", cmp.Or(w.variable, requestVar), err))
 		}
 		return nil
 	}
@@ -29,14 +30,16 @@ func (w worker) checkSubmission(hook *reply) error {
 	return w.checkComponent(request)
 }
 
+var errFirstComponent = errors.New("give --gpu_cmode in the first component of a heterogeneous job: it holds for all")
+
 // checkComponent sees that the components of a heterogeneous job agree. They share one
 // environment, and so one request.
 func (w worker) checkComponent(request config.Request) error {
 	switch {
 	case w.earlier == nil:
-	case *w.earlier == "" && w.client == "sbatch": // which has sealed that environment by now
-		return errors.New("give --gpu_cmode in the first component of a heterogeneous batch job: it holds for all")
-	case *w.earlier != "":
+	case *w.earlier == "":
+		return errFirstComponent
+	default:
 		if earlier, _ := w.permit(*w.earlier); earlier != request {
 			return fmt.Errorf("the components of a heterogeneous job cannot differ in mode: give --gpu_cmode=%s in the first, or start them as separate steps", request)
 		}

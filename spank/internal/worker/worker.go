@@ -2,7 +2,6 @@
 package worker
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -68,6 +67,7 @@ func (w worker) openHost(log func(text string)) host {
 	if err == nil {
 		h.slurm = conf.Node(w.node)
 	}
+	h.slurm.Version = w.slurm
 	h.gpus = cmode.NewNode(w.root, w.settings, h.slurm, w.driver, log)
 	return h
 }
@@ -95,26 +95,14 @@ func (w worker) answerHook(hook *reply) {
 
 // prolog notes for the job's steps what they cannot see themselves.
 func (w worker) prolog(h host, hook *reply) error {
-	grant, hasGPU := w.step.Grant(w.env)
-	if !hasGPU {
+	noted := w.toNote(h.slurm)
+	if noted.Kind == "" {
 		return nil
 	}
-	if w.asked() == "" {
-		if mode, ok := w.settings.Partitions[w.env[partitionVar]]; ok {
-			return h.gpus.Notes.Write(w.step.Job, grant, config.Request{Mode: mode, Weak: true})
-		}
-		return nil
-	}
-	request, err := w.permit(w.asked())
-	if err = cmp.Or(err, h.confErr); err != nil {
-		return w.noJobWideMode(err)
-	}
-	// Only a job's steps can tell a shard from a whole GPU.
-	if h.slurm.MayShareGPUs() {
+	if noted.Kind == cmode.JobNote && h.slurm.MayShareGPUs() {
 		hook.log(fmt.Sprintf("job %d: no job-wide mode, since this node may have shard or mps", w.step.Job))
-		return nil
 	}
-	return w.noJobWideMode(h.gpus.Notes.Write(w.step.Job, grant, request))
+	return w.noJobWideMode(h.gpus.Notes.Write(w.step.Job, noted))
 }
 
 // epilog is the only hook whose verdict can drain the node.

@@ -3,6 +3,7 @@ package worker
 import (
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -54,7 +55,7 @@ func TestCAndGoNameTheSameVariables(t *testing.T) {
 	for _, list := range regexp.MustCompile(`(?:step|prolog)_vars\[\] = \{([^}]*)\}`).FindAllStringSubmatch(strings.ReplaceAll(text, `" "`, ""), -1) {
 		names = append(names, regexp.MustCompile(`\w{5,}`).FindAllString(list[1], -1)...)
 	}
-	assert.Equal(t, append([]string{requestVar}, fallbacks...), names)
+	assert.Equal(t, slices.Concat([]string{requestVar}, fallbacks, []string{srunsRequest}), names)
 }
 
 func FuzzProtocol(f *testing.F) {

@@ -93,7 +93,7 @@ if [ "$name" = login ]; then
 	ip address add 127.0.0.2/8 dev lo # Slurm resolves names with AI_ADDRCONFIG
 else
 	cp /kit/lib{nvidia-ml,cuda}.so.1 /usr/lib/
-	cp /kit/{nvidia-smi,nvidia-cuda-mps-control,cuda-app} /usr/bin/
+	cp /kit/{nvidia-smi,nvidia-cuda-mps-control,cuda-app,cuda-modes} /usr/bin/
 	cp /kit/nvidia-cuda-mps-server /usr/sbin/
 fi
 cp /kit/gpu_cmode.so /usr/lib/*/slurm-wlm/
