@@ -41,6 +41,9 @@ func newHost(t *testing.T, args string, devices ...int) *host {
 }
 
 func hostIn(t require.TestingT, root, args string, devices ...int) *host {
+	if !strings.Contains(args, "default=") {
+		args += " default=exclusive"
+	}
 	settings, err := config.Parse(strings.Fields(args))
 	require.NoError(t, err)
 	require.NoError(t, os.Mkdir(root+"/run", 0o755))

@@ -37,6 +37,9 @@ type Node struct {
 // NewNode returns the host whose /dev and /run are under root. Each change of a mode is
 // one call of log, possibly from several goroutines.
 func NewNode(root string, settings config.Settings, slurm slurmconf.Node, driver nvidia.Driver, log func(line string)) *Node {
+	if slurm.Count("shard") > 0 {
+		settings.Default = settings.DefaultWithShards()
+	}
 	dir := rundir.Under(root)
 	n := &Node{
 		settings: settings,

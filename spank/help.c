@@ -66,7 +66,7 @@ static const char *default_words(struct hook h)
 		return "is shared";
 	if (lists_mode(site, "prohibited"))
 		return "is prohibited";
-	return lists_mode(site, "previous") ? "is the GPU's previous mode" : "is exclusive";
+	return lists_mode(site, "exclusive") ? "is exclusive" : "is the GPU's previous mode";
 }
 
 void help_usage(struct hook h, char text[MAX_HELP])

@@ -47,14 +47,15 @@ func TestDirectiveTakesTheOption(t *testing.T) {
 func TestHelpNamesTheSiteDefault(t *testing.T) {
 	r := rig.Usual(t)
 	for args, ending := range map[string]string{
-		"":                          "is exclusive",
+		"":                          "is the GPU's previous mode",
+		"default=exclusive":         "is exclusive",
 		"default=shared":            "is shared",
 		"DEFAULT=Prohibited\r":      "is prohibited",
 		"default=exclusive_process": "is exclusive",
 		"default=Exclusive-Process allow=MPS,shared":        "is exclusive",
 		"default=previous":                                  "is the GPU's previous mode",
 		"default=shared node_default=exclusive:mps1":        "depends on where the job runs",
-		"allow=shared node_allow=prohibited:mps1":           "is exclusive",
+		"allow=shared node_allow=prohibited:mps1":           "is the GPU's previous mode",
 		"allow=none node_allow=shared:n2 NODE_ALLOW=mps:n1": "depends on where the job runs",
 		"node_allow=:n1":                                    "depends on where the job runs",
 		"Partition_Default=shared:Viz":                      "depends on where the job runs",
@@ -86,9 +87,9 @@ func TestGPUReturnsToTheSiteDefault(t *testing.T) {
 	r.N1.SetModes("EEEE")
 }
 
-func TestDefaultPreviousRestoresEachGPUsOwnMode(t *testing.T) {
+func TestPromiseWithNoDefaultEachGPUGetsItsOwnModeBack(t *testing.T) {
 	r := rig.Usual(t)
-	r.Plugstack("required gpu_cmode.so default=previous")
+	r.Plugstack("required gpu_cmode.so")
 	r.N1.SetModes("SPEP")
 	out := r.Batch("sbatch --gres gpu:3 --gpu_cmode=exclusive", "srun --gpu_cmode=shared $Q")
 	assert.Equal(t, lines(shared, shared, shared), out)

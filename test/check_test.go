@@ -57,7 +57,7 @@ func TestCheckNamesEachFaultAndItsCure(t *testing.T) {
 		{"sed -i s/gpu:4/gpu:a:1,gpu:b:2/ slurm.conf; echo AutoDetect=nvml >gres.conf", "n1 has 4 GPUs, but its Gres= gives 3", 1},
 		{"echo Name=gpu Count=4 Flags=CountOnly >gres.conf", "gres.conf leaves out /dev/nvidia0, ", 1},
 		{"echo PrologFlags=RunInJob >>slurm.conf; sed -i 's/$/ partition_default=shared:Viz/' plugstack.conf", "no partition_default=", 1},
-		{"sed -i s/gpu:4/gpu:4,shard:8/ slurm.conf; sed -i s/File/Type=a\\ File/ gres.conf", "warning: n1 has shards, but its GPUs default to exclusive, so jobs cannot share them: add node_default=shared:n1", 0},
+		{"sed -i s/gpu:4/gpu:4,shard:8/ slurm.conf; sed -i s/File/Type=a\\ File/ gres.conf", "warning: n1 has shards, but /dev/nvidia0 is exclusive, so jobs cannot share it: set node_default=shared:n1", 0},
 		{"sed -i s/gpu:4/gpu:9/ slurm.conf; sed -i '1s/0 1$/1 1/' /driver/gpus", "warning: MIG is on, so the 4 GPUs cannot be compared", 0},
 		{"sed -i '2s/1$/0/' /driver/gpus", "warning: persistence mode is off on /dev/nvidia1,", 0},
 		{"sed -i /Constrain/d cgroup.conf", "warning: ConstrainDevices is off", 0},

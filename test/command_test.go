@@ -69,7 +69,7 @@ func TestCommandFindsPlugstackAsSlurmDoes(t *testing.T) {
 
 func TestHungDriverCannotHangTheCommand(t *testing.T) {
 	r := rig.Usual(t)
-	r.Plugstack("required gpu_cmode.so timeout=" + timeout)
+	r.Plugstack("required gpu_cmode.so default=exclusive timeout=" + timeout)
 	for _, fault := range []string{"nvmlInit_v2 -1 hang 0", "nvmlDeviceGetComputeMode 1 hang 0"} {
 		r.N1.Faults(fault)
 		r.N1.SetModes("EEES")

@@ -149,3 +149,20 @@ func TestNvidiaPathFindsADriverThatTheLoaderDoesNot(t *testing.T) {
 		r.Admin(r.N1, "chown -R root /opt/NV; chmod 755 /opt /opt/NV")
 	}
 }
+
+func TestPromiseStrictDefaultPassesOverANodeWithShards(t *testing.T) {
+	options := sharing("shard")
+	options.Plugin = "default=exclusive node_default=exclusive:n2"
+	r := rig.Own(t, options)
+	for _, node := range r.Nodes() {
+		node.SetModes("SSSS")
+		r.Admin(node, "gpu-cmode reset")
+	}
+	r.Prints("srun -w n1 --gres gpu:1 --gpu_cmode=prohibited $Q", prohibited)
+	assert.Equal(t, "SSSS EEEE", r.N1.Modes()+" "+r.N2.Modes())
+	assert.Equal(t, cluster.Result{}, r.N1.Root("gpu-cmode check"))
+	first := r.Hold("bob", "a", "srun -w n1 --gres shard:1 cuda-app hold a")
+	r.Prints("srun -w n1 --gres shard:1 cuda-app", "GPU-n1-0 direct")
+	first.Finish()
+	r.N1.SetModes("EEEE")
+}

@@ -136,7 +136,7 @@ func TestPromiseRequestIsMetOrRefused(t *testing.T) {
 	t.Parallel()
 	for name, s := range sites() {
 		t.Run(name, func(t *testing.T) {
-			s.Lookout = true
+			s.Lookout, s.Plugin = true, "default=previous"
 			r := rig.Own(t, s.Options)
 			if s.prepare != nil {
 				s.prepare(r)

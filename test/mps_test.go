@@ -16,7 +16,7 @@ import (
 const allowMPS = "allow=shared,exclusive,prohibited,mps"
 
 func withMPS(r *rig.Rig) *rig.Rig {
-	r.Plugstack("required gpu_cmode.so " + allowMPS)
+	r.Plugstack("required gpu_cmode.so default=exclusive " + allowMPS)
 	return r
 }
 

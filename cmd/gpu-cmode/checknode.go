@@ -20,21 +20,20 @@ func (c *checker) checkNode(settings config.Settings) {
 	if settings.KeptOut() {
 		return // nothing on this node can make a job fail through the plugin
 	}
-	h := c.open(settings)
 	running, lacksPlugin := findSlurmd()
 	if c.conf != nil && !c.node.Listed {
 		if !running {
-			if devices, _ := h.Devices(); len(devices) > 0 {
+			if devices, _ := c.open(settings).Devices(); len(devices) > 0 {
 				warn("the GPUs are not checked, since slurm.conf has no node %s and slurmd is not running: set SLURMD_NODENAME if this is a node", c.name)
 			}
 			return
 		}
-		if gres, ok := askGres(c.name); ok {
-			c.node.Gres, c.node.Listed = gres, true
-		} else {
+		c.askAboutDynamicNode()
+		if !c.node.Listed {
 			warn("Slurm does not say which GPUs node %s has: set SLURMD_NODENAME if it has another name", c.name)
 		}
 	}
+	h := c.open(settings)
 	if err := h.CheckState(); err != nil {
 		c.fault("%w", err)
 		return
@@ -69,9 +68,6 @@ func (c *checker) checkNode(settings config.Settings) {
 	if !c.node.Constrained {
 		warn("ConstrainDevices is off, so only Slurm's list says which GPUs are a job's: set TaskPlugin=task/cgroup, and ConstrainDevices=yes in cgroup.conf")
 	}
-	if c.node.Listed && c.node.Count("shard") > 0 && settings.Default.Or(nvidia.Shared) != nvidia.Shared {
-		warn("%s has shards, but its GPUs default to %s, so jobs cannot share them: add node_default=shared:%[1]s", c.name, settings.Default)
-	}
 	if c.node.NoConsume() {
 		warn("the GPUs of %s are no_consume, so a request for any other mode than they have is refused", c.name)
 	}
@@ -100,6 +96,7 @@ func (c *checker) checkGPUs(h host, settings config.Settings) bool {
 	if os.Geteuid() == 0 {
 		c.checkModes(h, gpus)
 		warnOfDaemons(gpus)
+		c.warnOfStrictShards(gpus)
 	} else {
 		warn("the GPUs' modes, the claims in /run/gpu_cmode and slurmd are not checked: that part needs root")
 	}
@@ -147,5 +144,12 @@ func warnOfPersistence(h host, gpus []cmode.Status, timeout time.Duration) {
 		warn("the driver did not say in time whether persistence mode is on")
 	} else if len(off) > 0 {
 		warn("persistence mode is off on %s, so the driver starts slowly, and may forget an idle GPU's mode: run nvidia-persistenced", strings.Join(off, ", "))
+	}
+}
+
+func (c *checker) warnOfStrictShards(gpus []cmode.Status) {
+	isStrict := func(gpu cmode.Status) bool { return gpu.Holders == nil && gpu.Mode != "" && gpu.Mode != nvidia.Shared }
+	if i := slices.IndexFunc(gpus, isStrict); i >= 0 && c.node.Listed && c.node.Count("shard") > 0 {
+		warn("%s has shards, but %s is %s, so jobs cannot share it: set node_default=shared:%[1]s, and reset the GPUs", c.name, gpus[i].Path, gpus[i].Mode)
 	}
 }

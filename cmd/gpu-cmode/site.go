@@ -70,6 +70,16 @@ func (s *site) settings() (config.Settings, error) {
 	return settings.OnNode(s.name), err
 }
 
+// askAboutDynamicNode has the controller describe a node that slurm.conf lacks.
+func (s *site) askAboutDynamicNode() {
+	if s.conf == nil || s.node.Listed {
+		return
+	}
+	if gres, ok := askGres(s.name); ok {
+		s.node.Gres, s.node.Listed = gres, true
+	}
+}
+
 // host is this host's GPUs.
 type host struct {
 	*site
@@ -99,6 +109,9 @@ func openHost(o options) (host, error) {
 	site, err := findSite(o.plugstack)
 	if err != nil {
 		return host{}, err
+	}
+	if running, _ := findSlurmd(); running && o.command == "reset" {
+		site.askAboutDynamicNode()
 	}
 	settings, err := site.settings()
 	return site.open(settings), err

@@ -53,7 +53,7 @@ type Settings struct {
 // ones over the defaults: a typo must not keep a running job's GPU from being restored.
 func Parse(args []string) (Settings, error) {
 	s := Settings{
-		Default: Default(nvidia.Exclusive), Timeout: 30 * time.Second, allow: modeNames,
+		Default: Previous, Timeout: 30 * time.Second, allow: modeNames,
 		Partitions: map[string]nvidia.Mode{}, nodes: map[string]Default{}, allowOn: map[string][]string{},
 	}
 	var first error
@@ -94,6 +94,15 @@ func (s Settings) OnNode(name string) Settings {
 	s.Partitions = maps.Clone(s.Partitions)
 	maps.DeleteFunc(s.Partitions, func(_ string, mode nvidia.Mode) bool { return !slices.Contains(s.allowed(), string(mode)) })
 	return s
+}
+
+// DefaultWithShards is Default for a node that has shards. They need shared GPUs, so a stricter
+// default= passes over the node. node_default= can still name it.
+func (s Settings) DefaultWithShards() Default {
+	if _, named := s.nodes[s.node]; named || s.Default == Default(nvidia.Shared) {
+		return s.Default
+	}
+	return Previous
 }
 
 func (s *Settings) set(key, value string) error {

@@ -50,11 +50,11 @@ func TestArgumentsMeanWhatTheySeemTo(t *testing.T) {
 		drain   bool
 	}
 	for args, want := range map[string]values{
-		"":                                      {"exclusive", 30 * time.Second, false},
+		"":                                      {config.Previous, 30 * time.Second, false},
 		"Default=SHARED timeout=5 drain=true\r": {"shared", 5 * time.Second, true},
 		"default=previous timeout=45s drain=No": {config.Previous, 45 * time.Second, false},
-		"TIMEOUT=2M drain=1 \r":                 {"exclusive", 2 * time.Minute, true},
-		"timeout=1.5":                           {"exclusive", 1500 * time.Millisecond, false},
+		"TIMEOUT=2M drain=1 \r":                 {config.Previous, 2 * time.Minute, true},
+		"timeout=1.5":                           {config.Previous, 1500 * time.Millisecond, false},
 	} {
 		s := parse(t, args)
 		assert.Equal(t, want, values{s.Default, s.Timeout, s.Drain}, args)
@@ -155,7 +155,7 @@ func TestNodeAllowGivesItsNodesTheirOwnList(t *testing.T) {
 }
 
 func TestNodeHasNoDefaultThatItDoesNotAllow(t *testing.T) {
-	s := parse(t, "partition_default=shared:viz allow=none node_allow=shared:n1 node_allow=mps:n2 node_default=prohibited:n3")
+	s := parse(t, "default=exclusive partition_default=shared:viz allow=none node_allow=shared:n1 node_allow=mps:n2 node_default=prohibited:n3")
 	on := func(node string) []nvidia.Mode {
 		there := s.OnNode(node)
 		return []nvidia.Mode{nvidia.Mode(there.Default), there.Partitions["viz"]}
@@ -218,4 +218,14 @@ func FuzzArguments(f *testing.F) {
 		require.GreaterOrEqual(t, settings.Timeout, time.Second)
 		require.LessOrEqual(t, settings.Timeout, time.Hour)
 	})
+}
+
+func TestStrictDefaultPassesOverANodeWithShardsUnlessItIsNamed(t *testing.T) {
+	for args, want := range map[string]config.Default{
+		"": "previous", "default=exclusive": "previous", "default=prohibited": "previous", "default=shared": "shared",
+		"default=exclusive node_default=exclusive:n2": "previous", "node_default=exclusive:n1": "exclusive",
+		"node_default=exclusive:n1 node_allow=none:n1": "previous",
+	} {
+		assert.Equal(t, want, parse(t, args).OnNode("n1").DefaultWithShards(), args)
+	}
 }

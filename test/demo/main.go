@@ -32,7 +32,7 @@ func main() {
 func demo() error {
 	fmt.Printf("A private cluster with two nodes. Slurm %s, its device cgroups and gpu_cmode.so are real.\n", os.Getenv("TEST_SLURM"))
 	fmt.Println("The GPUs, four a node, are stand-ins, as are their driver, nvidia-smi, CUDA and MPS.")
-	c, err := cluster.Start(cluster.Options{Plugin: "allow=shared,exclusive,prohibited,mps"})
+	c, err := cluster.Start(cluster.Options{Plugin: "default=exclusive allow=shared,exclusive,prohibited,mps"})
 	if err != nil {
 		return err
 	}

@@ -49,7 +49,7 @@ func TestMakeInstallHonoursDestdirAndPrefix(t *testing.T) {
 	root := os.Getenv("TEST_KIT") + "/installed"
 	assert.FileExists(t, root+plugin)
 	assert.Equal(t, "opt\nsite", shell(t, `cd "$TEST_KIT/installed"; ls -A; ls -A opt`))
-	assert.Equal(t, "required "+plugin+`
+	assert.Equal(t, "required "+plugin+` default=exclusive
 ExecStart=/opt/site/libexec/gpu-cmode-reset
 until "/opt/site/sbin/gpu-cmode" reset "$@"; do`,
 		shell(t, `cd "$TEST_KIT/installed/opt/site"; grep -hE '^(required|ExecStart|until)' share/gpu_cmode/*.conf lib/systemd/system/* libexec/*`))

@@ -125,7 +125,7 @@ func (c *Cluster) writeFiles() {
 		c.Etc("namespace.yaml", "defaults:\n  auto_base_path: true\n  base_path: /var/spool/containers\n  clone_ns_flags: ["+flags+"]\n")
 	}
 	if !c.Options.NoPlugin {
-		c.Plugstack(strings.TrimSpace("required gpu_cmode.so " + c.Options.Plugin))
+		c.Plugstack(c.Options.PluginLine())
 	}
 	for _, name := range []string{"n1", "n2"} {
 		(&Host{Name: name, cluster: c}).ResetDriver()

@@ -126,3 +126,12 @@ func (o Options) cgroupConf() string {
 	}
 	return conf + o.CgroupConf
 }
+
+// PluginLine returns the plugin's line. Unless a test names a default, the site keeps its GPUs exclusive.
+func (o Options) PluginLine() string {
+	line := "required gpu_cmode.so " + o.Plugin
+	if !strings.Contains(line, " default=") {
+		line += " default=exclusive"
+	}
+	return strings.Join(strings.Fields(line), " ")
+}

@@ -88,7 +88,7 @@ func lend(t *testing.T, c *cluster.Cluster, reuse bool) *Rig {
 			c.Close()
 			return
 		}
-		c.Plugstack("required gpu_cmode.so")
+		c.Plugstack(c.Options.PluginLine())
 		c.N1.ResetDriver()
 		c.N2.ResetDriver()
 		files, _ := filepath.Glob(c.Home("*"))
