@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -24,6 +25,7 @@ type Status struct {
 	Path     string      // empty if the driver could not even name the GPU
 	Mode     nvidia.Mode // empty under MIG, or if the driver does not say
 	Expected nvidia.Mode // empty if any mode is right
+	Due      bool        // it gets the expected mode once the jobs that were running at a reset are done with it
 	Holders  []Holder
 	// Fault is one for which the GPU's next job would be refused, or would fail.
 	Fault error
@@ -67,6 +69,8 @@ func (n *Node) status(card nvidia.GPU) Status {
 	if !card.MIG {
 		s.Mode, err = n.driver.Mode(card.UUID)
 	}
+	_, isDue := n.dues.all()[card.Device]
+	s.Due = isDue && s.Holders == nil && s.Expected.StricterThan(s.Mode)
 	unlock()
 
 	// It waits only briefly: a user can stop a daemon, and must not make the node look hung.
@@ -104,15 +108,28 @@ func (n *Node) recordedStatus(card nvidia.GPU) (s Status) {
 
 // Reset puts every GPU into the mode of its live claims, or else into the site's default.
 // With default=previous it leaves alone a GPU that has no record. Of its results only GPU,
-// Path and Fault say anything.
-func (n *Node) Reset() ([]Status, error) {
+// Path and Fault say anything. It calls running only if it would make a GPU stricter.
+func (n *Node) Reset(running func() []uint32) ([]Status, error) {
 	if err := n.dir.Create(); err != nil && !errors.Is(err, unix.ENOSPC) {
 		return nil, err
 	}
 	defer n.sweep()
+	running = sync.OnceValue(running)
 	failures := n.daemons.Repair(n.steps.ended())
-	gpus, err := n.eachGPU(func(card nvidia.GPU) Status { return Status{Fault: n.reset(card)} })
+	gpus, err := n.eachGPU(func(card nvidia.GPU) Status { return Status{Fault: n.reset(card, n.settings.Default, running)} })
+	n.forgetJobsIfNothingIsDue()
 	return gpus, cmp.Or(err, errors.Join(failures...))
+}
+
+// forgetJobsIfNothingIsDue is for jobs whose epilogs have not run, as before slurmd's restart.
+func (n *Node) forgetJobsIfNothingIsDue() {
+	if len(n.dues.all()) > 0 {
+		return
+	}
+	jobs, _ := rundir.Numbered(string(n.dir), "keep")
+	for _, job := range jobs {
+		n.dues.endJob(uint32(job))
+	}
 }
 
 // Repair puts back only what ended steps have left. It needs no driver if there is nothing.

@@ -34,7 +34,7 @@ func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn 
 		}
 		defer unlock()
 		gpu, _ := g.gpus.Find(device)
-		if records[i], err = n.loadOrBegin(gpu, req.unfenced); err != nil {
+		if records[i], err = n.loadOrBegin(gpu, req); err != nil {
 			return got, err
 		}
 		gpus[i].live, _ = n.steps.split(records[i])
@@ -73,7 +73,7 @@ func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn 
 }
 
 // loadOrBegin returns a locked GPU's record, or a new one if it has none that is about this card.
-func (n *Node) loadOrBegin(gpu nvidia.GPU, unfenced bool) (*record, error) {
+func (n *Node) loadOrBegin(gpu nvidia.GPU, req stepRequest) (*record, error) {
 	r, err := n.records.load(gpu.Device)
 	if err != nil {
 		return nil, err
@@ -90,8 +90,11 @@ func (n *Node) loadOrBegin(gpu nvidia.GPU, unfenced bool) (*record, error) {
 			return nil, err
 		}
 		r = &record{Version: rundir.Version, UUID: gpu.UUID, Restore: n.settings.Default.Or(found)}
+		if _, isDue := n.dues.all()[gpu.Device]; isDue && n.dues.keeps(req.step.Job) {
+			r.Restore = found
+		}
 	}
-	if unfenced {
+	if req.unfenced {
 		r.Index = &gpu.Index
 	}
 	return r, nil

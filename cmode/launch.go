@@ -62,12 +62,15 @@ func (n *Node) StartTasks(step Step, grant Grant, ask Ask, tasks Tasks) (results
 	defer stop()
 
 	results = make([]Result, len(facts.Tasks))
+	var tooStrict map[int]error
 	if req.none || req.doubt != nil {
-		n.repairBefore(step, facts)
+		tooStrict = n.repairBefore(step, facts)
 	}
 	dirErr := n.dir.Check()
 	switch err := cmp.Or(dirErr, filesErr, listErr); {
+	case req.none && step.ID == externStep: // it has no task to refuse
 	case req.none, req.ignoresDoubt():
+		refuseTooStrict(results, facts, tooStrict)
 	case ask.Refusal != nil:
 		results = slices.Repeat([]Result{{Err: ask.Refusal}}, len(results))
 	case err != nil:

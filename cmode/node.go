@@ -3,6 +3,8 @@
 package cmode
 
 import (
+	"sync"
+
 	"golang.org/x/sys/unix"
 
 	"gpu_cmode/internal/config"
@@ -27,11 +29,13 @@ type Node struct {
 	dir      rundir.Dir
 	access   func(path string, mode uint32) error // tests replace it, to play the fence
 
-	Notes   Notes
-	records *records
-	cards   *cards
-	steps   *steps
-	daemons *mps.Keeper
+	Notes    Notes
+	records  *records
+	dues     dues
+	cards    *cards
+	steps    *steps
+	lastRead sync.Map // by device number, the mode that the driver last reported before a change
+	daemons  *mps.Keeper
 }
 
 // NewNode returns the host whose /dev and /run are under root. Each change of a mode is
@@ -52,6 +56,7 @@ func NewNode(root string, settings config.Settings, slurm slurmconf.Node, driver
 		access:   unix.Access,
 		Notes:    Notes{dir},
 		records:  &records{dir: dir, write: rundir.Write, remove: rundir.Remove},
+		dues:     dues{dir},
 		cards:    &cards{driver: driver},
 		steps:    &steps{dir: dir},
 	}

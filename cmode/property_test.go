@@ -206,7 +206,7 @@ func (m *machine) askNothing(t *rapid.T, j *job) act {
 		err := r.start(j, j.gpus, "")
 		m.end(j, r)
 		return func() {
-			require.NoError(t, err)
+			require.True(t, err == nil || m.struck(j.gpus), "%v", err)
 			m.mustBeRight(t, j, slices.DeleteFunc(slices.Clone(j.gpus), func(gpu int) bool {
 				return m.driverFailed[gpu] || m.meddled[gpu]
 			}), "as a step without a request starts")
@@ -330,7 +330,7 @@ func (m *machine) healthyEpilog(t *rapid.T) {
 }
 
 func (m *machine) reset(t *rapid.T) {
-	_, err := m.node().Reset()
+	_, err := m.node().Reset(jobs())
 	require.NoError(t, err)
 	m.unmended, m.meddled = [gpuCount]bool{}, [gpuCount]bool{}
 }

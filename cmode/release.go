@@ -4,11 +4,10 @@ import (
 	"fmt"
 	"slices"
 
-	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/nvidia"
 )
 
-// This file selects GPUs to put back: at a step's end, at a job's end, and before a step.
+// This file selects GPUs to put back: at a step's end, and at a job's end.
 
 // Release puts back the GPUs of a step that is ending. It returns an error for each GPU that it
 // leaves for later, and for each MPS daemon that has died under the step.
@@ -97,30 +96,10 @@ func (n *Node) EndJob(job uint32) (e Epilog) {
 	}
 	e.Failures = append(e.Failures, n.startRestoring(now)(ctx)...)
 	e.Drain = n.settings.Drain && len(e.Failures) > 0
-	return e
-}
 
-// repairBefore puts back what earlier steps have left on the GPUs of a step that claims none.
-// It touches the driver only if there is something, and the step runs whatever happens.
-func (n *Node) repairBefore(step Step, facts fence.Facts) {
-	var gpus []selected
-	includes := func(device, index int) bool { return facts.Includes(device, index, step.ID == externStep) }
-	devices, _ := n.records.devices()
-	for _, device := range devices {
-		r, _ := n.records.load(device)
-		_, dead := n.steps.split(r)
-		if len(dead) > 0 && includes(device, likelyIndex(facts.Worker, device, r)) {
-			gpus = append(gpus, n.selectGPU(device, r))
-		}
+	// A GPU that stays too loose fails no job, so these failures never drain the node.
+	if wasLast := n.dues.endJob(job); wasLast {
+		e.Failures = append(e.Failures, n.startRestoring(n.selectDue(func(int, int) bool { return true }))(ctx)...)
 	}
-	folders := n.daemons.LeftOn(func(gpu nvidia.GPU) bool { return includes(gpu.Device, gpu.Index) })
-	if len(gpus) == 0 && len(folders) == 0 {
-		return
-	}
-	ctx, stop := n.limits.end.start() // never longer than the launch's own limit, which has begun
-	defer stop()
-	failures := n.daemons.Repair(folders)
-	for _, err := range append(failures, n.startRestoring(gpus)(ctx)...) {
-		n.log(fmt.Sprintf("before %s: %v", step, err))
-	}
+	return e
 }

@@ -1,13 +1,10 @@
 package cmode
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
-
-	"golang.org/x/sys/unix"
 
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/nvidia"
@@ -18,17 +15,22 @@ import (
 // selected is a GPU that Release, EndJob or the repair before a step wants put back.
 type selected struct {
 	device int
-	want   nvidia.Mode // when it was selected; only for messages
+	want   nvidia.Mode // when it was selected
+	left   nvidia.Mode // what its claims, dead and live, last gave it
+	due    *dueChange  // if it is to get that, and needs no restore
 	ifFree bool        // leave it to the process that has its lock
 }
 
 func (n *Node) selectGPU(device int, r *record) selected {
 	live, _ := n.steps.split(r)
-	return selected{device: device, want: r.wanted(live)}
+	return selected{device: device, want: r.wanted(live), left: r.wanted(r.Claims)}
 }
 
 // restore puts back a GPU that has a dead claim. It is the function behind promise 3.
 func (n *Node) restore(gpu selected) error {
+	if gpu.due != nil {
+		return n.makeDueChange(gpu.device, *gpu.due)
+	}
 	r, unlock, err := n.lockRecord(gpu.device, gpu.ifFree)
 	if errors.Is(err, rundir.ErrBusy) {
 		return nil
@@ -45,21 +47,6 @@ func (n *Node) restore(gpu selected) error {
 		return nil // another process has been here first
 	}
 	return n.putBack(gpu.device, r)
-}
-
-// reset gives a card the mode of its live claims or else the site's default, even if no claim has ended.
-func (n *Node) reset(card nvidia.GPU) error {
-	r, unlock, err := n.lockRecord(card.Device, false)
-	defer unlock()
-	if err != nil && !errors.Is(err, unix.ENOSPC) { // with no room for its lock, nobody has claimed the GPU
-		return err
-	}
-	if r == nil && (card.MIG || n.settings.Default == config.Previous) {
-		return nil
-	}
-	r = cmp.Or(r, &record{UUID: card.UUID})
-	r.Restore = n.settings.Default.Or(r.Restore)
-	return n.putBack(card.Device, r)
 }
 
 // putBack settles a locked GPU. If its record is void, the card that is there now gets the node's default.
@@ -112,6 +99,14 @@ func (n *Node) recordAgain(device int, r *record, ours claim) {
 	}
 }
 
+// notRestored is an error of startRestoring.
+type notRestored struct {
+	error
+	gpu selected
+}
+
+func (e notRestored) Unwrap() error { return e.error }
+
 // startRestoring works on all the GPUs at once, so that one that hangs holds up no other.
 func (n *Node) startRestoring(gpus []selected) (wait func(context.Context) []error) {
 	calls := make([]*timed.Call[any], len(gpus))
@@ -122,7 +117,8 @@ func (n *Node) startRestoring(gpus []selected) (wait func(context.Context) []err
 		for i, gpu := range gpus {
 			if _, err := calls[i].Wait(ctx); err != nil {
 				path := nvidia.Path(gpu.device)
-				failures = append(failures, fmt.Errorf("cannot restore %s to %s: %w", path, gpu.want, n.records.blame(path, err)))
+				err = fmt.Errorf("cannot restore %s to %s: %w", path, gpu.want, n.records.blame(path, err))
+				failures = append(failures, notRestored{err, gpu})
 			}
 		}
 		n.sweep()

@@ -57,6 +57,7 @@ func (n *Node) change(device int, r *record, want nvidia.Mode, why string) error
 	if err != nil || old == want {
 		return err
 	}
+	n.lastRead.Store(device, old)
 	if err := n.driver.SetMode(r.UUID, want); err != nil {
 		return err
 	}

@@ -18,18 +18,30 @@ bool has_note(struct hook h, const char *kind)
 	return !access(path, F_OK);
 }
 
+static bool any_file_matches(const char *pattern)
+{
+	glob_t files;
+
+	if (glob(pattern, GLOB_NOSORT, NULL, &files))
+		return false;
+	globfree(&files);
+	return true;
+}
+
+/* gpu-cmode reset has left a change for the jobs that began after it. */
+bool change_is_due(struct hook h)
+{
+	return any_file_matches(STATE_DIR "/due*") && !has_note(h, "keep");
+}
+
 bool job_has_daemon(struct hook h)
 {
 	char pattern[64];
 	uint32_t job = 0;
-	glob_t records;
 
 	spank_get_item(h.sp, S_JOB_ID, &job);
 	snprintf(pattern, sizeof(pattern), STATE_DIR "/steps/%u.*/mps*", job);
-	if (glob(pattern, GLOB_NOSORT, NULL, &records))
-		return false;
-	globfree(&records);
-	return true;
+	return any_file_matches(pattern);
 }
 
 /* A step's directory outlives its lock only while something of the step is left to put back. */

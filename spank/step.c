@@ -86,7 +86,7 @@ void step_begin(struct hook h)
 		step.asked = has_request_in_script(h);
 	if (!step.asked)
 		step.asked = has_note(h, "job") || has_note(h, "default") || may_have_missed_default(h, id);
-	step.active = step.asked || inherits_our_daemon(h) || (may_have_gpu(h, id) && (job_has_daemon(h) || any_step_ended()));
+	step.active = step.asked || inherits_our_daemon(h) || (may_have_gpu(h, id) && (job_has_daemon(h) || any_step_ended() || change_is_due(h)));
 	if (step.active)
 		open_sockets();
 	if (step.asked && has_var(h, "CUDA_MPS_LOG_DIRECTORY"))
@@ -122,7 +122,7 @@ static bool claim(struct hook h, int task, struct reply *reply)
 	ask_worker(h, step.channel, line, reply);
 	if (step.asked)
 		report_no_verdict(reply);
-	return reply->verdict == VERDICT_OK || !step.asked;
+	return reply->verdict == VERDICT_OK || (reply->verdict == NO_VERDICT && !step.asked);
 }
 
 /* The extern step has no task that could ask, so slurmstepd asks. The worker ends after its answer. */

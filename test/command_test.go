@@ -20,11 +20,11 @@ func TestStatusShowsHoldersAndMarksWrongModes(t *testing.T) {
 		"/dev/nvidia2  GPU-n1-2  none (MIG)                      -",
 	), r.Admin(r.N1, "gpu-cmode status"))
 	assert.JSONEq(t, `{"gpus": [
-		{"device": "/dev/nvidia0", "uuid": "GPU-n1-0", "mig": false, "mode": "prohibited", "expected": "prohibited", "ok": true, "error": "", "mps": null,
+		{"device": "/dev/nvidia0", "uuid": "GPU-n1-0", "mig": false, "mode": "prohibited", "expected": "prohibited", "due": false, "ok": true, "error": "", "mps": null,
 		 "holders": [{"job": 1, "step": "0", "user": "alice", "mode": "prohibited"}, {"job": 1, "step": "batch", "user": "alice", "mode": "shared"},
 		             {"job": 1, "step": "extern", "user": "alice", "mode": "shared"}]},
-		{"device": "/dev/nvidia1", "uuid": "GPU-n1-1", "mig": false, "mode": "shared", "expected": "exclusive", "ok": false, "error": "", "mps": null, "holders": []},
-		{"device": "/dev/nvidia2", "uuid": "GPU-n1-2", "mig": true, "mode": "", "expected": "", "ok": true, "error": "", "mps": null, "holders": []}
+		{"device": "/dev/nvidia1", "uuid": "GPU-n1-1", "mig": false, "mode": "shared", "expected": "exclusive", "due": false, "ok": false, "error": "", "mps": null, "holders": []},
+		{"device": "/dev/nvidia2", "uuid": "GPU-n1-2", "mig": true, "mode": "", "expected": "", "due": false, "ok": true, "error": "", "mps": null, "holders": []}
 	]}`, r.Admin(r.N1, "gpu-cmode status --json"))
 	r.N1.SetModes("PEE")
 	r.Continue("a")
@@ -34,13 +34,14 @@ func TestResetGivesAHeldGPUItsHoldersMode(t *testing.T) {
 	r := rig.Usual(t)
 	job := r.Hold("alice", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=prohibited hold a")
 	r.N1.SetModes("SSEP")
+	const waits = "reset: GPU-n1-1 (/dev/nvidia1): stays shared for the jobs that run now, and is exclusive for later ones"
 	assert.Equal(t, lines(
 		"reset: GPU-n1-0 (/dev/nvidia0): shared -> prohibited",
-		"reset: GPU-n1-1 (/dev/nvidia1): shared -> exclusive",
+		waits,
 		"reset: GPU-n1-3 (/dev/nvidia3): prohibited -> exclusive",
 	), r.Admin(r.N1, "gpu-cmode reset | sort"))
-	assert.Equal(t, "PEEE", r.N1.Modes())
-	assert.Empty(t, r.Admin(r.N1, "gpu-cmode reset"))
+	assert.Equal(t, "PSEE", r.N1.Modes())
+	assert.Equal(t, waits, r.Admin(r.N1, "gpu-cmode reset"))
 	job.Finish()
 }
 

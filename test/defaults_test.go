@@ -120,8 +120,9 @@ func TestSitesPrologAndEpilogThatFollowTheManualDrainNothing(t *testing.T) {
 	neighbour := r.Hold("bob", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=prohibited hold a")
 	assert.Equal(t, "CUDA error 46", r.N1.Root("cuda-app").Out, "a test of all GPUs would fail")
 	r.Ended(r.OK("sbatch --parsable -w n1 --gres gpu:1 --gpu_cmode=prohibited --wrap true"))
-	assert.Equal(t, "PEEE", r.N1.Modes())
 	assert.Equal(t, lines("GPU-n1-0 direct", "GPU-n1-1 direct"), r.Read("tested"))
+	r.Prints("srun -w n1 --gres gpu:1 $Q", exclusive)
+	assert.Equal(t, byte('P'), r.N1.Modes()[0])
 	neighbour.Finish()
 }
 

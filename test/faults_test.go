@@ -122,7 +122,7 @@ func TestPromiseHungGPUDelaysNoOtherJobNorItsEpilog(t *testing.T) {
 	underBothKeywords(t, func(t *testing.T, r faultRig) {
 		r.args("timeout=" + timeout)
 		failRestore(t, r.Rig, "hang 0")
-		occupant := r.Hold("bob", "b", "srun -w n1 --gres gpu:1 hold b")
+		occupant := r.Hold("bob", "b", "salloc -Q -w n1 --gres gpu:1 hold b")
 		// With this timeout, a wait for the hung GPU would end with one of these lines.
 		r.args("timeout=3600")
 		alarms := strings.Count(r.N1.Log(), "cannot restore")
@@ -147,7 +147,7 @@ func TestLockOfAWorkerStuckBeyondSIGKILLIsNeverBroken(t *testing.T) {
 
 	assert.Equal(t, []string{"n1: cannot set /dev/nvidia0 to shared: another process has kept the GPU locked for " + timeout},
 		r.Refused("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q"))
-	occupant := r.Hold("bob", "b", "srun -w n1 --gres gpu:1 hold b")
+	occupant := r.Hold("bob", "b", "salloc -Q -w n1 --gres gpu:1 hold b")
 	r.Prints("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q", shared)
 	occupant.Finish()
 }

@@ -169,7 +169,7 @@ func TestPromiseNextJobStartsOnAMendedGPU(t *testing.T) {
 			r.OK("rm a.up a.go")
 		}
 		failRestore(t, r, "error 999")
-		occupant := r.Hold("bob", "b", "srun -w n1 --gres gpu:1 hold b")
+		occupant := r.Hold("bob", "b", "salloc -Q -w n1 --gres gpu:1 hold b")
 		calls := r.N1.Calls("")
 		other := r.Hold("bob", "c", "srun -w n1 --gres gpu:1 hold c")
 		assert.Equal(t, calls, r.N1.Calls(""), "a job on another GPU waits for nothing")

@@ -104,7 +104,7 @@ func dropLoaderVariables() error {
 // checkThroughSrun is for a configless submit host, which has no files to read. srun
 // fetches them, and a working plugin then refuses this mode before any job exists.
 func checkThroughSrun(noFiles error) []error {
-	program, output := ask("srun", "--test-only", "--gpu_cmode=check", "true")
+	program, output, _ := ask("srun", "--test-only", "--gpu_cmode=check", "true")
 	switch {
 	case program == "":
 		return []error{siteFault{noFiles}}

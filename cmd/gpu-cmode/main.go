@@ -103,7 +103,7 @@ func reset(o options) []error {
 	if h.keptOut {
 		return resetKeptOut(h)
 	}
-	gpus, err := h.Reset()
+	gpus, err := h.Reset(func() []uint32 { return runningJobs(h.name) })
 	faults := h.faultsOf(gpus, err)
 	// At boot, some GPUs may be there before the others.
 	if missing := h.checkNoneIsMissing(gpus); err == nil && missing != nil {

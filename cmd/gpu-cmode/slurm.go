@@ -7,33 +7,60 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 )
 
 // ask runs one of Slurm's programs, and returns its path and all that it printed.
-func ask(name string, args ...string) (program, output string) {
-	// HealthCheckProgram runs without a PATH.
-	for _, folder := range []string{"", "/usr/sbin", "/usr/bin", "/usr/local/sbin", "/usr/local/bin"} {
+func ask(name string, args ...string) (program, output string, err error) {
+	// HealthCheckProgram and Prolog run without a PATH.
+	for _, folder := range []string{"", "/usr/sbin", "/usr/bin", "/usr/local/sbin", "/usr/local/bin", besideSlurmd()} {
 		path, err := exec.LookPath(filepath.Join(folder, name))
 		if err != nil {
 			continue
 		}
-		ctx, cancel := context.WithTimeout(context.Background(), 15*time.Second)
+		ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
 		defer cancel()
 		cmd := exec.CommandContext(ctx, path, args...)
+		// An administrator's SQUEUE_PARTITION would hide jobs.
+		cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "SQUEUE_") })
 		cmd.WaitDelay = time.Second
-		text, _ := cmd.CombinedOutput() // the callers go by what it says
-		return path, string(text)
+		text, err := cmd.CombinedOutput()
+		return path, string(text), err
 	}
-	return "", ""
+	return "", "", exec.ErrNotFound
+}
+
+// besideSlurmd returns the directory with the commands of the Slurm that runs here, or "".
+func besideSlurmd() string {
+	for _, process := range rootsProcesses("slurmd") {
+		if slurmd, err := os.Readlink(process + "/exe"); err == nil {
+			return filepath.Join(slurmd, "../../bin")
+		}
+	}
+	return ""
+}
+
+// rootsProcesses returns the directory in /proc of each process with a name. A user can give any program any name.
+func rootsProcesses(name string) (found []string) {
+	processes, _ := filepath.Glob("/proc/[0-9]*")
+	for _, process := range processes {
+		if its, _ := os.ReadFile(process + "/comm"); string(its) != name+"\n" {
+			continue
+		}
+		if status, _ := os.ReadFile(process + "/status"); bytes.Contains(status, []byte("\nUid:\t0\t")) {
+			found = append(found, process)
+		}
+	}
+	return found
 }
 
 // installedSlurm returns a program of Slurm's and its version. It avoids srun and sbatch,
 // which load the plugin before they answer.
 func installedSlurm() (program, version string) {
 	for _, name := range []string{"slurmd", "sinfo", "slurmctld"} {
-		program, output := ask(name, "-V")
+		program, output, _ := ask(name, "-V")
 		if match := regexp.MustCompile(` (\d\d\.\d\d\.\d+)`).FindStringSubmatch(output); match != nil {
 			return program, match[1]
 		}
@@ -43,7 +70,7 @@ func installedSlurm() (program, version string) {
 
 // askGres returns the controller's word on a node's GRES, as in "gpu:a100:4,shard:8".
 func askGres(node string) (gres string, ok bool) {
-	_, output := ask("scontrol", "show", "node", node)
+	_, output, _ := ask("scontrol", "show", "node", node)
 	match := regexp.MustCompile(`\sGres=(\S*)`).FindStringSubmatch(output)
 	if match == nil {
 		return "", false
@@ -54,15 +81,9 @@ func askGres(node string) (gres string, ok bool) {
 // findSlurmd reports whether slurmd runs here, and whether it is known to lack the plugin.
 func findSlurmd() (running, lacksPlugin bool) {
 	var maps []string
-	names, _ := filepath.Glob("/proc/[0-9]*/comm")
-	for _, path := range names {
-		name, _ := os.ReadFile(path)
-		status, _ := os.ReadFile(filepath.Dir(path) + "/status")
-		// A user can give any program that name.
-		if string(name) == "slurmd\n" && bytes.Contains(status, []byte("\nUid:\t0\t")) {
-			its, _ := os.ReadFile(filepath.Dir(path) + "/maps")
-			maps = append(maps, string(its))
-		}
+	for _, process := range rootsProcesses("slurmd") {
+		its, _ := os.ReadFile(process + "/maps")
+		maps = append(maps, string(its))
 	}
 	return len(maps) > 0, lackPlugin(maps)
 }

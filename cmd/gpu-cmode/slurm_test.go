@@ -23,3 +23,9 @@ func TestSlurmdLacksThePluginOnlyIfNoneOfItsProcessesHasIt(t *testing.T) {
 		assert.Equal(t, c.lacks, lackPlugin(c.maps), "%q", c.maps)
 	}
 }
+
+func TestJobOfAPrologOrEpilogDoesNotCountAsRunning(t *testing.T) {
+	for script, want := range map[string][]uint32{"": {7, 8}, "prolog_task": {7, 8}, "prolog_slurmd": {8}, "epilog_slurmd": {8}} {
+		assert.Equal(t, want, jobsIn("7\nsqueue: a warning\n"+jobInTitle("slurmstepd: [8.extern]\x00")+"\n"+jobInTitle("/usr/sbin/slurmstepd\x00infinity"), script, "7"))
+	}
+}

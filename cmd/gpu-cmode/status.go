@@ -20,6 +20,7 @@ type (
 		MIG      bool         `json:"mig"`
 		Mode     nvidia.Mode  `json:"mode"`
 		Expected nvidia.Mode  `json:"expected"`
+		Due      bool         `json:"due"`
 		OK       bool         `json:"ok"`
 		Holders  []holderJSON `json:"holders"`
 		Error    string       `json:"error"`
@@ -70,7 +71,7 @@ func status(o options) []error {
 }
 
 func wrongMode(gpu cmode.Status) bool {
-	return gpu.Mode != "" && gpu.Expected != "" && gpu.Mode != gpu.Expected
+	return gpu.Mode != "" && gpu.Expected != "" && gpu.Mode != gpu.Expected && !gpu.Due
 }
 
 func printTable(gpus []cmode.Status) error {
@@ -82,6 +83,8 @@ func printTable(gpus []cmode.Status) error {
 			mode = "none (MIG)"
 		} else if wrongMode(gpu) {
 			mode += " (! should be " + string(gpu.Expected) + ")"
+		} else if gpu.Due {
+			mode += " (" + string(gpu.Expected) + " is due)"
 		}
 		if gpu.Fault != nil {
 			mode += " (! fault)"
@@ -103,7 +106,7 @@ func printJSON(gpus []cmode.Status) error {
 	list := []gpuJSON{}
 	for _, gpu := range gpus {
 		entry := gpuJSON{
-			Device: gpu.Path, UUID: gpu.UUID, MIG: gpu.MIG, Mode: gpu.Mode, Expected: gpu.Expected,
+			Device: gpu.Path, UUID: gpu.UUID, MIG: gpu.MIG, Mode: gpu.Mode, Expected: gpu.Expected, Due: gpu.Due,
 			OK: gpu.Fault == nil && !wrongMode(gpu) && gpu.MPS.Trouble() == "", Holders: []holderJSON{},
 		}
 		if gpu.Fault != nil {

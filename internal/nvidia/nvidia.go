@@ -4,6 +4,7 @@ package nvidia
 import (
 	"errors"
 	"fmt"
+	"slices"
 )
 
 // Mode is a compute mode, by the name that users know it by. Empty means none.
@@ -18,6 +19,12 @@ const (
 
 // Valid reports whether it is one of the three.
 func (m Mode) Valid() bool { return m == Shared || m == Exclusive || m == Prohibited }
+
+// StricterThan reports whether m lets fewer processes use a GPU than other does.
+func (m Mode) StricterThan(other Mode) bool {
+	loosestFirst := []Mode{Shared, Exclusive, Prohibited}
+	return other.Valid() && slices.Index(loosestFirst, m) > slices.Index(loosestFirst, other)
+}
 
 // Driver is what the rules need of NVML. It starts at its first call, which may take
 // seconds, and any call may never return. It must be safe for concurrent use.

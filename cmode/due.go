@@ -1,0 +1,134 @@
+package cmode
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/nvidia"
+	"gpu_cmode/internal/rundir"
+)
+
+// gpu-cmode reset never makes a GPU stricter under a running job. It cannot tell which GPUs such a job
+// has, so it leaves "dueN" for each GPU that it would have changed, and "keepID" for each running job.
+// The first step of any other job on that GPU makes the change, and so does the last of those jobs' epilogs.
+
+// dueChange is the content of "dueN".
+type dueChange struct {
+	Version int         `json:"version"`
+	Mode    nvidia.Mode `json:"mode"`
+	Index   int         `json:"index"` // in NVML's order, outside any fence
+}
+
+// Valid implements rundir.Content.
+func (d *dueChange) Valid() bool { return d.Mode.Valid() }
+
+// dues is those files. spank/state.c looks for the same names.
+type dues struct{ dir rundir.Dir }
+
+func (ds dues) path(device int) string { return ds.dir.File(fmt.Sprint("due", device)) }
+
+func (ds dues) keepPath(job uint32) string { return ds.dir.File(fmt.Sprint("keep", job)) }
+
+// all returns the changes by device. One that cannot be read is left out, and the next reset writes it again.
+func (ds dues) all() map[int]dueChange {
+	changes := map[int]dueChange{}
+	if ds.dir.Check() != nil {
+		return nil
+	}
+	devices, _ := rundir.Numbered(string(ds.dir), "due")
+	for _, device := range devices {
+		var change dueChange
+		if found, _ := rundir.Read(ds.path(device), &change); found {
+			changes[device] = change
+		}
+	}
+	return changes
+}
+
+// postpone writes the jobs first, or one of their steps could make the change.
+func (ds dues) postpone(card nvidia.GPU, mode nvidia.Mode, jobs []uint32) error {
+	for _, job := range jobs {
+		if err := os.WriteFile(ds.keepPath(job), nil, 0o600); err != nil {
+			return err
+		}
+	}
+	return rundir.Write(ds.path(card.Device), &dueChange{rundir.Version, mode, card.Index})
+}
+
+// keeps reports whether a job was running at a reset, and so keeps the modes that its GPUs have.
+func (ds dues) keeps(job uint32) bool {
+	_, err := os.Lstat(ds.keepPath(job))
+	return err == nil
+}
+
+// endJob reports whether the job was the last for which the changes have waited.
+func (ds dues) endJob(job uint32) (wasLast bool) {
+	err := os.Remove(ds.keepPath(job))
+	others, _ := rundir.Numbered(string(ds.dir), "keep")
+	return err == nil && len(others) == 0
+}
+
+// resetTo is the rule for a reset of a GPU that is in mode now. restore is the mode in its record, if it
+// has one, and held says that a live step has claimed it. It returns the mode for the GPU once no step
+// holds it, and the looser one, if any, that a running job must keep.
+func resetTo(site config.Default, now, restore nvidia.Mode, held bool) (target, kept nvidia.Mode) {
+	kept = cmp.Or(restore, now)
+	target = site.Or(kept)
+	if !held && kept.StricterThan(now) {
+		kept = now // a restore has failed, and the next job has begun in this mode
+	}
+	if !target.StricterThan(kept) {
+		return target, ""
+	}
+	return target, kept
+}
+
+// reset gives a card the mode of its live claims or else the default, even if no claim has ended.
+// running returns the jobs that may be using it.
+func (n *Node) reset(card nvidia.GPU, site config.Default, running func() []uint32) error {
+	r, unlock, err := n.lockRecord(card.Device, false)
+	defer unlock()
+	if err != nil && !errors.Is(err, unix.ENOSPC) { // with no room for its lock, nobody has claimed the GPU
+		return err
+	}
+	if r == nil && (card.MIG || site == config.Previous) {
+		return rundir.Remove(n.dues.path(card.Device))
+	}
+	r = cmp.Or(r, &record{UUID: card.UUID})
+	if card.MIG || r.UUID != card.UUID {
+		return n.putBack(card.Device, r) // which deals with a void record
+	}
+	now, err := n.driver.Mode(card.UUID)
+	if err != nil {
+		return err
+	}
+	live, _ := n.steps.split(r)
+	target, kept := resetTo(site, now, r.Restore, len(live) > 0)
+	if kept != "" && len(running()) > 0 {
+		if err := n.dues.postpone(card, target, running()); err != nil {
+			return err
+		}
+		n.log(fmt.Sprintf("reset: %s (%s): stays %s for the jobs that run now, and is %s for later ones", card.UUID, nvidia.Path(card.Device), kept, target))
+		r.Restore = kept
+		return n.putBack(card.Device, r)
+	}
+	r.Restore = target
+	if err := n.putBack(card.Device, r); err != nil {
+		return err
+	}
+	return rundir.Remove(n.dues.path(card.Device))
+}
+
+// makeDueChange is for a GPU that no job from before the reset has.
+func (n *Node) makeDueChange(device int, due dueChange) error {
+	card, err := n.cards.at(device, n.guessIndex(device, &record{Index: &due.Index}))
+	if err != nil {
+		return err
+	}
+	return n.reset(card, config.Default(n.settings.Default.Or(due.Mode)), func() []uint32 { return nil })
+}

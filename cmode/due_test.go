@@ -1,0 +1,153 @@
+package cmode_test
+
+import (
+	"errors"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/nvidia"
+)
+
+func jobs(ids ...uint32) func() []uint32 { return func() []uint32 { return ids } }
+
+// switched returns a host with two shared GPUs, on which reset has run under jobs 1 and 2.
+func switched(t *testing.T, before func(*host)) *host {
+	h := newHost(t, "default=shared", 0, 1)
+	h.driver.Poke(0, nvidia.Shared)
+	h.driver.Poke(1, nvidia.Shared)
+	before(h)
+	h.settings.Default = "exclusive"
+	gpus, err := h.node().Reset(jobs(1, 2))
+	require.NoError(t, errors.Join(err, gpus[0].Fault, gpus[1].Fault))
+	return h
+}
+
+func TestRunningJobKeepsItsModeThroughAResetAndTheNextJobGetsTheDefault(t *testing.T) {
+	h := switched(t, func(*host) {})
+	assert.True(t, h.status().Due)
+	calls := h.driver.Calls()
+	require.NoError(t, h.begin(1, 0).claim("", 0))
+	assert.Equal(t, calls, h.driver.Calls())
+	asks := h.begin(1, 1)
+	require.NoError(t, asks.claim(nvidia.Prohibited, 0))
+	require.Empty(t, asks.end())
+	h.epilog(2)
+	h.epilog(9)
+	assert.Equal(t, "SS", h.modes())
+
+	require.NoError(t, h.begin(3, 0).claim("", 1))
+	assert.Equal(t, "SE", h.modes())
+	h.epilog(1)
+	assert.Equal(t, "EE", h.modes())
+	assert.Empty(t, h.leftovers())
+}
+
+func TestStepThatHoldsAGPUAtAResetReturnsItToItsJobsMode(t *testing.T) {
+	var s *step
+	h := switched(t, func(h *host) {
+		s = h.begin(1, 0)
+		require.NoError(t, s.claim(nvidia.Prohibited, 0))
+		h.driver.Poke(0, nvidia.Shared)
+	})
+	assert.Equal(t, "PS", h.modes(), "a claim gets its mode at once")
+	require.Empty(t, s.end())
+	assert.Equal(t, "SS", h.modes())
+
+	next := h.begin(3, 0)
+	require.NoError(t, next.claim(nvidia.Prohibited, 0))
+	require.Empty(t, next.end())
+	assert.Equal(t, "ES", h.modes())
+}
+
+func TestLaterResetReplacesWhatIsDue(t *testing.T) {
+	for site, want := range map[config.Default]string{"shared": "SS", "previous": "SS", "prohibited": "PP"} {
+		h := switched(t, func(*host) {})
+		h.settings.Default = site
+		_, err := h.node().Reset(jobs())
+		require.NoError(t, err)
+		assert.Equal(t, want, h.modes(), site)
+		assert.Empty(t, h.leftovers(), site)
+	}
+}
+
+func TestResetChangesAtOnceOnlyWhatNoRunningJobCouldMiss(t *testing.T) {
+	for _, c := range []struct {
+		site      string
+		left      nvidia.Mode // by a step whose restore has failed, on a GPU that was shared or exclusive
+		was, want nvidia.Mode
+		due       bool
+	}{
+		{"shared", "", nvidia.Prohibited, nvidia.Shared, false},
+		{"exclusive", "", nvidia.Prohibited, nvidia.Exclusive, false},
+		{"prohibited", "", nvidia.Exclusive, nvidia.Exclusive, true},
+		{"exclusive", nvidia.Prohibited, nvidia.Shared, nvidia.Shared, true},
+		{"exclusive", nvidia.Shared, nvidia.Exclusive, nvidia.Shared, true},
+		{"previous", nvidia.Prohibited, nvidia.Exclusive, nvidia.Exclusive, false},
+		{"previous", nvidia.Shared, nvidia.Exclusive, nvidia.Shared, true},
+	} {
+		h := newHost(t, "default=previous", 0)
+		h.driver.Poke(0, c.was)
+		s := h.begin(1, 0)
+		require.NoError(t, s.claim(c.left, 0))
+		s.die()
+		h.settings.Default = config.Default(c.site)
+		_, err := h.node().Reset(jobs(2))
+		require.NoError(t, err)
+		assert.Equal(t, c.want, h.driver.Peek(0), c)
+		h.epilog(2)
+		assert.Equal(t, c.due, h.driver.Peek(0).StricterThan(c.want), c)
+	}
+}
+
+func TestDueChangeThatFailsHarmsNoJobAndDrainsNothing(t *testing.T) {
+	h := switched(t, func(*host) {})
+	h.settings.Drain = true
+	h.failOn("SetMode", lost)
+	assert.NoError(t, h.begin(3, 0).claim("", 0))
+	h.epilog(1)
+	failures, drain := h.epilog(2)
+	assert.Len(t, failures, 1)
+	assert.False(t, drain)
+	h.driver.Fault = nil
+	assert.NoError(t, h.begin(4, 0).claim("", 0))
+	assert.Equal(t, "EE", h.modes())
+}
+
+func TestOnlyAGPUThatIsLeftTooStrictRefusesTheNextStep(t *testing.T) {
+	for name, c := range map[string]struct {
+		site    string
+		left    nvidia.Mode
+		failing string
+		fault   func() error
+		refused bool
+	}{
+		"prohibited":               {"exclusive", nvidia.Prohibited, "SetMode", lost, true},
+		"exclusive, not shared":    {"shared", nvidia.Exclusive, "SetMode", lost, true},
+		"the change hangs":         {"exclusive", nvidia.Prohibited, "SetMode", hang, true},
+		"the driver will not say":  {"exclusive", nvidia.Prohibited, "Mode", lost, true},
+		"too loose":                {"exclusive", nvidia.Shared, "SetMode", lost, false},
+		"too loose, and no answer": {"exclusive", nvidia.Shared, "Mode", lost, false},
+	} {
+		h := newHost(t, "timeout=1 default="+c.site, 0, 1)
+		dead, next := h.begin(1, 0), h.begin(2, 0)
+		require.NoError(t, dead.claim(c.left, 0))
+		dead.die()
+		h.failOn(c.failing, c.fault)
+		next.fences = [][]int{{0}, {1}}
+		results := next.launch(h.node(), next.grant("0,1"), config.Request{})
+		assert.Equal(t, c.refused, results[0].Err != nil, name)
+		assert.NoError(t, results[1].Err, name)
+	}
+
+	// The claim has never taken effect.
+	h := newHost(t, "default=shared", 0)
+	h.driver.Poke(0, nvidia.Shared)
+	h.failOn("SetMode", lost)
+	dead := h.begin(1, 0)
+	require.Error(t, dead.claim(nvidia.Prohibited, 0))
+	dead.die()
+	assert.NoError(t, h.begin(2, 0).claim("", 0))
+}

@@ -1,0 +1,73 @@
+package cmode
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+
+	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/nvidia"
+)
+
+// selectDue returns those of the wanted GPUs that have a change due.
+func (n *Node) selectDue(wanted func(device, index int) bool) (gpus []selected) {
+	for device, due := range n.dues.all() {
+		if wanted(device, due.Index) {
+			gpus = append(gpus, selected{device: device, want: due.Mode, due: &due})
+		}
+	}
+	return gpus
+}
+
+// repairBefore is for a step that claims no GPU. It puts back what earlier steps have left on the step's GPUs,
+// and makes the changes that are due. It touches the driver only if there is something. It returns an
+// error for each device that stays stricter than it should be.
+func (n *Node) repairBefore(step Step, facts fence.Facts) (tooStrict map[int]error) {
+	includes := func(device, index int) bool { return facts.Includes(device, index, step.ID == externStep) }
+	var gpus, due []selected
+	devices, _ := n.records.devices()
+	for _, device := range devices {
+		r, _ := n.records.load(device)
+		_, dead := n.steps.split(r)
+		if len(dead) > 0 && includes(device, likelyIndex(facts.Worker, device, r)) {
+			gpus = append(gpus, n.selectGPU(device, r))
+		}
+	}
+	if !n.dues.keeps(step.Job) {
+		due = n.selectDue(includes)
+	}
+	folders := n.daemons.LeftOn(func(gpu nvidia.GPU) bool { return includes(gpu.Device, gpu.Index) })
+	if len(gpus) == 0 && len(due) == 0 && len(folders) == 0 {
+		return nil
+	}
+
+	ctx, stop := n.limits.end.start() // never longer than the launch's own limit, which has begun
+	defer stop()
+	failures := n.daemons.Repair(folders)
+	failures = append(failures, n.startRestoring(append(gpus, due...))(ctx)...)
+	tooStrict = map[int]error{}
+	for _, err := range failures {
+		n.log(fmt.Sprintf("before %s: %v", step, err))
+		var failed notRestored
+		if !errors.As(err, &failed) {
+			continue
+		}
+		mode := failed.gpu.left
+		if read, ok := n.lastRead.Load(failed.gpu.device); ok {
+			mode = read.(nvidia.Mode)
+		}
+		if mode.StricterThan(failed.gpu.want) {
+			tooStrict[failed.gpu.device] = fmt.Errorf("an earlier step has left a GPU %s: %w: use another node, and tell your administrator", mode, err)
+		}
+	}
+	return tooStrict
+}
+
+// refuseTooStrict keeps each task from running that can use one of those devices.
+func refuseTooStrict(results []Result, facts fence.Facts, tooStrict map[int]error) {
+	for i, task := range facts.Tasks {
+		for _, device := range task.Usable {
+			results[i].Err = cmp.Or(results[i].Err, tooStrict[device])
+		}
+	}
+}
