@@ -67,7 +67,8 @@ func TestCheckNamesEachFaultAndItsCure(t *testing.T) {
 		{"echo required gpu_cmode.so node_allow=shared:n[01-09] >plugstack.conf", `warning: node_allow= names "n01", "n02", "n03", "n04", "n05", 4 more, but`, 0},
 		{"echo required gpu_cmode.so partition_default=shared:viz,all >plugstack.conf", `warning: partition_default= names "viz", but slurm.conf has no such partition`, 0},
 		{"echo required gpu_cmode.so \\#$(printf %05000d) >plugstack.conf", "warning: /site/plugstack.conf:1: Slurm cuts the line", 0},
-		{"echo optional gpu_cmode.so drain=yes >plugstack.conf", "warning: /site/plugstack.conf:1: drain=yes has no effect under optional", 0},
+		{"echo optional gpu_cmode.so >plugstack.conf", "warning: /site/plugstack.conf:1: under optional, a node that lacks", 0},
+		{"echo required gpu_cmode.so nvidia_path=/$(printf %04090d) drain=yes >plugstack.conf", "/site/plugstack.conf:1: Slurm cuts the plugin's arguments", 1},
 	} {
 		result := inCopy(r.N1, c.harm, "check")
 		assert.Equal(t, c.code, result.Code, c.harm)
@@ -106,8 +107,9 @@ func TestEnableTakesAFileWithWindowsLineEndsAsAnyOther(t *testing.T) {
 	r := rig.Own(t, cluster.Options{})
 	for _, end := range []string{`\n`, `\r\n`, ` \r\n`, `\r`, `\t# why\r\n`} {
 		save := "printf '# site\\r\\nrequired gpu_cmode.so default=shared" + end + "' >plugstack.conf"
-		assert.Equal(t, cluster.Result{Out: "/site/plugstack.conf:2 lists the plugin already"}, inCopy(r.Login, save, "enable default=shared"), end)
-		assert.Equal(t, 1, inCopy(r.Login, save, "enable default=exclusive").Code, end)
+		assert.Regexp(t, "^unchanged in /site/plugstack.conf: required gpu_cmode.so default=shared\n", inCopy(r.Login, save, "enable default=shared").Out, end)
+		assert.Regexp(t, "^# site\r\nrequired gpu_cmode.so default=shared timeout=9( # why\r)?$", inCopy(r.Login, save, "enable timeout=9 >/dev/null; cat plugstack.conf").Out, end)
+		assert.Equal(t, "# site\r", inCopy(r.Login, save, "disable >/dev/null; cat plugstack.conf").Out, end)
 	}
 	assert.Contains(t, inCopy(r.Login, `printf 'required gpu_cmode.so\r\n' >plugstack.conf`, "enable").Err, "save the file with Unix line ends")
 }
@@ -120,7 +122,7 @@ func TestEnableDoesNotConfirmALineThatCheckFails(t *testing.T) {
 		"required /no/gpu_cmode.so":                           "install it, or correct the path",
 		"required gpu_cmode.so\nrequired gpu_cmode.so":        "listed twice",
 	} {
-		for _, command := range []string{"check", "enable", "enable default=shared timeout=9"} {
+		for _, command := range []string{"check", "enable", "enable drain=yes"} {
 			result := inCopy(r.Login, "echo '"+text+"' >plugstack.conf", command)
 			assert.Equal(t, cluster.Result{Err: result.Err, Code: 1}, result, "%s: %s", command, text)
 			assert.Contains(t, result.Err, cause)

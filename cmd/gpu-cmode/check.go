@@ -127,14 +127,19 @@ func (c *checker) checkStack() config.Settings {
 	}
 	c.checkReachesConfiglessNodes()
 	for _, ignored := range c.stack.Ignored {
-		warn("%s", ignored)
+		if !c.ours[0].Cut || !strings.HasPrefix(ignored, c.ours[0].Where()+": ") {
+			warn("%s", ignored)
+		}
+	}
+	if c.ours[0].Cut {
+		c.siteFault("%s: Slurm cuts the plugin's arguments after %d bytes: shorten the line, for example with ranges of nodes", c.ours[0].Where(), slurmconf.MaxLine)
 	}
 	c.warnOfNames(c.ours[0].Args)
 	if len(c.ours) > 1 {
-		c.siteFault("the plugin is listed twice, at %s and %s: keep one", c.ours[0].Where, c.ours[1].Where)
+		c.siteFault("the plugin is listed twice, at %s and %s: keep one", c.ours[0].Where(), c.ours[1].Where())
 	}
-	if settings.Drain && !c.ours[0].Required {
-		warn("%s: drain=yes has no effect under optional: use required", c.ours[0].Where)
+	if !c.ours[0].Required {
+		warn("%s: under optional, a node that lacks the plugin's file ignores requests in silence, and drain=yes has no effect: use required", c.ours[0].Where())
 	}
 	c.checkNoLua()
 	return settings
@@ -162,7 +167,7 @@ func (c *checker) checkNoLua() {
 		for _, arg := range plugin.Args {
 			scripts := slurmconf.Glob(arg)
 			if i := slices.IndexFunc(scripts, func(path string) bool { return filepath.Base(path) == "gpu_cmode.lua" }); i >= 0 {
-				c.siteFault("%s also loads the Lua plugin, which would undo this one's modes: remove %s", plugin.Where, scripts[i])
+				c.siteFault("%s also loads the Lua plugin, which would undo this one's modes: remove %s", plugin.Where(), scripts[i])
 			}
 		}
 	}

@@ -12,7 +12,7 @@ import (
 // checkReachesConfiglessNodes is for the controller. A node that does not get the plugin's line
 // runs every request in the wrong mode, and says nothing.
 func (c *checker) checkReachesConfiglessNodes() {
-	if c.conf == nil || !c.conf.Lists("slurmctldparameters", "enable_configless") || !c.isController() {
+	if !c.sendsConfig() {
 		return
 	}
 	unsent := slices.DeleteFunc(slices.Clone(c.ours[0].Includes), slurmconf.IsSent)
@@ -25,15 +25,19 @@ func (c *checker) checkReachesConfiglessNodes() {
 			warn("Slurm does not send %s to configless nodes: see that they have it", name)
 		} else {
 			c.siteFault("Slurm does not send %s, so configless nodes would run without the plugin: move %s into %s/plugstack.conf",
-				name, c.ours[0].Where, c.conf.Folder())
+				name, c.ours[0].Where(), c.conf.Folder())
 		}
 	}
 }
 
-func (c *checker) isController() bool {
+// sendsConfig reports whether this host is the controller of a configless cluster.
+func (s *site) sendsConfig() bool {
+	if s.conf == nil || !s.conf.Lists("slurmctldparameters", "enable_configless") {
+		return false
+	}
 	host, _ := os.Hostname()
 	short, _, _ := strings.Cut(host, ".")
-	return slices.ContainsFunc(slices.Concat(c.conf.Names("slurmctldhost"), c.conf.Names("controlmachine")), func(entry string) bool {
+	return slices.ContainsFunc(slices.Concat(s.conf.Names("slurmctldhost"), s.conf.Names("controlmachine")), func(entry string) bool {
 		name, _, _ := strings.Cut(entry, "(") // as in ctl1(10.0.0.1)
 		return name == host || name == short
 	})

@@ -17,7 +17,10 @@ const usage = `usage: gpu-cmode [--plugstack FILE] COMMAND
                    say why jobs would fail or get the wrong mode; change nothing
                    (--node-only: a fault of the shared plugstack.conf is a warning;
                    --config-only: look at that file and the plugin, not at the GPUs)
-  enable [ARG...]  add the plugin to plugstack.conf, with these arguments
+  enable [KEY=VALUE...]
+                   add the plugin to plugstack.conf, or change these keys of its line;
+                   KEY= takes a key out
+  disable          take the plugin out of plugstack.conf
 
   --plugstack FILE  read this plugstack.conf, not the one that Slurm uses
   --version, --help
@@ -54,9 +57,9 @@ func parseOptions(args []string) (options, error) {
 	switch {
 	case err != nil || o.version:
 	case o.command == "":
-		err = errors.New("no command: use status, reset, check or enable")
+		err = errors.New("no command: use status, reset, check, enable or disable")
 	case commands[o.command] == nil:
-		err = fmt.Errorf("unknown command %.64q: use status, reset, check or enable", o.command)
+		err = fmt.Errorf("unknown command %.64q: use status, reset, check, enable or disable", o.command)
 	case len(o.args) > 0 && o.command != "enable":
 		err = fmt.Errorf("unexpected argument %.64q", flags.Arg(0))
 	case o.json && o.command != "status":
@@ -70,7 +73,7 @@ func parseOptions(args []string) (options, error) {
 }
 
 // Each command returns its faults, which make the exit status 1.
-var commands = map[string]func(options) []error{"status": status, "reset": reset, "check": check, "enable": enable}
+var commands = map[string]func(options) []error{"status": status, "reset": reset, "check": check, "enable": enable, "disable": disable}
 
 func main() {
 	o, err := parseOptions(os.Args[1:])

@@ -16,7 +16,7 @@ import (
 // an error if it cannot tell.
 func (c *checker) checkPluginFile(plugin slurmconf.Plugin) (unsure error) {
 	if strings.HasSuffix(plugin.Path, "\r") {
-		c.siteFault("%s: Slurm takes the CR at the line's end for part of the plugin's name: save the file with Unix line ends", plugin.Where)
+		c.siteFault("%s: Slurm takes the CR at the line's end for part of the plugin's name: save the file with Unix line ends", plugin.Where())
 		return nil
 	}
 	program, version := installedSlurm()
@@ -32,11 +32,11 @@ func (c *checker) checkPluginFile(plugin slurmconf.Plugin) (unsure error) {
 	c.checkUsersCanRead(path)
 	switch built, err := builtFor(path); {
 	case !filepath.IsAbs(path) && dirs == nil:
-		return fmt.Errorf("%s: cannot tell where Slurm looks for %s: put Slurm's programs on PATH", plugin.Where, path)
+		return fmt.Errorf("%s: cannot tell where Slurm looks for %s: put Slurm's programs on PATH", plugin.Where(), path)
 	case !filepath.IsAbs(path):
-		c.siteFault("%s: %s is not in Slurm's PluginDir (%s): install it there, or give its full path", plugin.Where, path, strings.Join(dirs, ":"))
+		c.siteFault("%s: %s is not in Slurm's PluginDir (%s): install it there, or give its full path", plugin.Where(), path, strings.Join(dirs, ":"))
 	case err != nil:
-		c.siteFault("%s: cannot load the plugin: %w: install it, or correct the path", plugin.Where, err)
+		c.siteFault("%s: cannot load the plugin: %w: install it, or correct the path", plugin.Where(), err)
 	case running == "":
 		return fmt.Errorf("the plugin is for Slurm %s, but there is no slurmd or sinfo to compare with: put Slurm's programs on PATH", built)
 	case built != running:

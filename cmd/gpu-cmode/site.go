@@ -65,7 +65,7 @@ func findSite(plugstack string) (*site, error) {
 func (s *site) settings() (config.Settings, error) {
 	settings, err := config.Parse(s.ours[0].Args)
 	if err != nil {
-		err = fmt.Errorf("%w (%s)", err, s.ours[0].Where)
+		err = fmt.Errorf("%w (%s)", err, s.ours[0].Where())
 	}
 	return settings.OnNode(s.name), err
 }

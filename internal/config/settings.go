@@ -17,6 +17,9 @@ import (
 
 const maxTimeout = time.Hour
 
+// Keys are those of all the arguments.
+var Keys = []string{"default", "allow", "timeout", "drain", "node_default", "node_allow", "partition_default", "nvidia_path"}
+
 // Default is the mode that a GPU returns to, or Previous.
 type Default string
 
@@ -124,7 +127,7 @@ func (s *Settings) set(key, value string) error {
 	case "nvidia_path":
 		return s.setNvidiaPath(value)
 	}
-	return errors.New("use default=, allow=, timeout=, drain=, node_default=, node_allow=, partition_default= or nvidia_path=, without spaces")
+	return fmt.Errorf("use %s, without spaces", oneOf(strings.Fields(strings.Join(Keys, "= ")+"=")))
 }
 
 func parseDefault(text string) (d Default, ok bool) {

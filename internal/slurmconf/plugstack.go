@@ -12,11 +12,21 @@ const MaxLine = 4095
 
 // Plugin is a line of plugstack.conf.
 type Plugin struct {
-	Where    string // file:line
+	File     string
+	Line     int  // from 1; 0 if it is not in the file yet
+	Cut      bool // Slurm reads only a part of it
 	Required bool
 	Path     string
 	Args     []string
 	Includes []string // the include lines that lead to it, as they name their files
+}
+
+// Where returns "file:line".
+func (p Plugin) Where() string {
+	if p.Line == 0 {
+		return "the new line"
+	}
+	return fmt.Sprintf("%s:%d", p.File, p.Line)
 }
 
 // Stack is plugstack.conf with its includes in place.
@@ -56,7 +66,7 @@ func (s *Stack) read(b *budget, path string, depth int) error {
 		case len(words) == 1 && words[0] == "\r":
 			s.Ignored = append(s.Ignored, where+": the line holds only a CR, for which every srun and sbatch prints \"Invalid line\": save the file with Unix line ends")
 		case len(words) > 1 && (words[0] == "required" || words[0] == "optional"):
-			s.Plugins = append(s.Plugins, Plugin{where, words[0] == "required", words[1], words[2:], nil})
+			s.Plugins = append(s.Plugins, Plugin{path, i + 1, len(strings.TrimRight(text, " \t")) > MaxLine, words[0] == "required", words[1], words[2:], nil})
 		case len(words) > 1 && words[0] == "include":
 			before := len(s.Plugins)
 			if err := s.include(b, where, beside(path, words[1]), depth); err != nil {

@@ -161,8 +161,8 @@ func TestPlugstackIsReadAsSlurmReadsIt(t *testing.T) {
 	stack, err := ReadPlugstack(dir + "/stack")
 	require.NoError(t, err)
 	assert.Equal(t, []Plugin{
-		{dir + "/d/a.conf:1", false, "a.so", []string{"k=v"}, []string{"d/*.conf"}},
-		{dir + "/d/a.conf:2", true, "b.so", []string{"k=v\r"}, []string{"d/*.conf"}},
+		{dir + "/d/a.conf", 1, false, false, "a.so", []string{"k=v"}, []string{"d/*.conf"}},
+		{dir + "/d/a.conf", 2, false, true, "b.so", []string{"k=v\r"}, []string{"d/*.conf"}},
 	}, stack.Plugins)
 	require.Len(t, stack.Ignored, 3)
 	assert.Contains(t, stack.Ignored[0], "stack:2: the line holds only a CR")

@@ -78,10 +78,10 @@ func TestEnableChangesNothingUnlessThePluginWouldWork(t *testing.T) {
 		assert.Empty(t, r.Admin(r.Login, "! grep -s gpu_cmode.so other /etc/slurm/plugstack.conf"))
 	}
 	assert.Contains(t, r.Admin(r.Login, "gpu-cmode --plugstack new enable partition_default=shared:gpus 2>&1"), `warning: partition_default= names "gpus"`)
-	// The README's advice for a site whose GPUs are shared today.
 	r.Admin(r.Login, "gpu-cmode enable default=shared && gpu-cmode enable default=shared && gpu-cmode enable")
 	assert.Contains(t, r.OK("sbatch --help | xargs -0 | tr -s ' \n' ' '"), "Default is shared")
-	assert.Contains(t, r.Login.Root("gpu-cmode enable default=exclusive").Err, "lists the plugin with other arguments")
+	r.Admin(r.Login, "gpu-cmode enable default=exclusive")
+	assert.Contains(t, r.OK("sbatch --help | xargs -0 | tr -s ' \n' ' '"), "Default is exclusive")
 }
 
 func TestLinkedSnippetLeavesSlurmWorkingAfterRemoval(t *testing.T) {

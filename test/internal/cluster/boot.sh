@@ -98,6 +98,8 @@ else
 fi
 cp /kit/gpu_cmode.so /usr/lib/*/slurm-wlm/
 cp /kit/gpu-cmode /usr/sbin/
+mkdir /usr/share/gpu_cmode
+echo required /usr/lib/*/slurm-wlm/gpu_cmode.so >/usr/share/gpu_cmode/gpu_cmode.conf
 
 # A munged for each host: a shared one would take a step's second node for a replay.
 [ -e /cluster/munge.key ] || mungekey -k /cluster/munge.key
