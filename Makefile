@@ -71,6 +71,8 @@ $(BUILD)/THIRD_PARTY_LICENSES: $(BUILD)/gpu_cmode.so $(BUILD)/gpu-cmode scripts/
 # What goes into DATADIR/gpu_cmode unchanged, beside the snippet and the acceptance test.
 DATA = $(BUILD)/THIRD_PARTY_LICENSES $(wildcard scripts/*.py)
 
+SCRIPTS = gpu-cmode-reset gpu-cmode-health
+
 # The plugin arrives by a rename, since running steps start it by its name.
 install: all
 	install -Dm 644 $(BUILD)/gpu_cmode.so "$(DESTDIR)$(PLUGINDIR)/.gpu_cmode.so.new"
@@ -81,8 +83,9 @@ install: all
 		install -Dm 644 /dev/stdin "$(DESTDIR)$(DATADIR)/gpu_cmode/gpu_cmode.conf"
 	install -m 755 scripts/acceptance "$(DESTDIR)$(DATADIR)/gpu_cmode"
 	install -m 644 $(DATA) "$(DESTDIR)$(DATADIR)/gpu_cmode"
-	sed 's|@SBINDIR@|$(SBINDIR)|' scripts/package/gpu-cmode-reset | \
-		install -Dm 755 /dev/stdin "$(DESTDIR)$(LIBEXECDIR)/gpu-cmode-reset"
+	for script in $(SCRIPTS); do \
+		sed 's|@SBINDIR@|$(SBINDIR)|' scripts/package/$$script | install -Dm 755 /dev/stdin "$(DESTDIR)$(LIBEXECDIR)/$$script" || exit; \
+	done
 	sed 's|@LIBEXECDIR@|$(LIBEXECDIR)|' scripts/package/gpu-cmode-reset.service | \
 		install -Dm 644 /dev/stdin "$(DESTDIR)$(UNITDIR)/gpu-cmode-reset.service"
 
@@ -90,7 +93,7 @@ install: all
 INSTALLED_PLUGINDIR = $(shell sed -n 's|^required \(/.*\)/gpu_cmode.so.*|\1|p' "$(DESTDIR)$(DATADIR)/gpu_cmode/gpu_cmode.conf" 2>/dev/null)
 uninstall:
 	rm -f "$(DESTDIR)$(or $(INSTALLED_PLUGINDIR),$(PLUGINDIR))/gpu_cmode.so" "$(DESTDIR)$(SBINDIR)/gpu-cmode"
-	rm -f "$(DESTDIR)$(LIBEXECDIR)/gpu-cmode-reset" "$(DESTDIR)$(UNITDIR)/gpu-cmode-reset.service"
+	rm -f $(foreach script,$(SCRIPTS),"$(DESTDIR)$(LIBEXECDIR)/$(script)") "$(DESTDIR)$(UNITDIR)/gpu-cmode-reset.service"
 	rm -f $(foreach page,gpu_cmode.8 gpu-cmode.8,"$(DESTDIR)$(DATADIR)/man/man8/$(page)")
 	rm -f $(foreach file,gpu_cmode.conf acceptance $(notdir $(DATA)),"$(DESTDIR)$(DATADIR)/gpu_cmode/$(file)")
 	@rmdir "$(DESTDIR)$(DATADIR)/gpu_cmode" 2>/dev/null || true

@@ -44,7 +44,8 @@ func (n *Node) CheckState() error {
 	if err := n.dir.Check(); err != nil {
 		return err
 	}
-	if err := n.dir.CheckRoom(); err != nil {
+	devices, _ := n.Devices()
+	if err := n.dir.CheckRoom(len(devices)); err != nil {
 		return err
 	}
 	return n.daemons.CheckRecords(n.dir.Steps()...)

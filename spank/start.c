@@ -46,6 +46,12 @@ HIDDEN int main(int argc, char **argv, char **envp)
 	/* An MPS daemon would keep it open for good. */
 	fcntl(WORKER_FD, F_SETFD, FD_CLOEXEC);
 	umask(077);
+	/*
+	 * proctrack/linuxproc sends a user's SIGSTOP to all descendants of slurmstepd, except those of that name.
+	 * A worker that is stopped would keep its GPU's lock. The helper of a task must stop with that task.
+	 */
+	if (argc > 1 && (!strcmp(argv[1], "step") || !strcmp(argv[1], "release")))
+		prctl(PR_SET_NAME, "slurmstepd");
 	/* A limit alone does not stop a core_pattern that is a pipe. */
 	if (chdir("/") || setrlimit(RLIMIT_CORE, &no_core) || prctl(PR_SET_DUMPABLE, 0))
 		return 1;

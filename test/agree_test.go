@@ -3,8 +3,10 @@ package test
 import (
 	"cmp"
 	"encoding/json"
+	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -179,4 +181,45 @@ func TestPromiseInteractiveStepCannotOverruleANumberedStep(t *testing.T) {
 		r.OK("scancel " + job)
 		r.AllEnded()
 	}
+}
+
+func TestCheckFailsWhereRunHasRoomOnlyForASmallJob(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	const job = "srun -w n1 --gres gpu:4 --gpu_cmode=shared true"
+	for _, free := range []string{"8K", "24K"} {
+		r.Admin(r.N1, "! cat /dev/zero >/run/full; truncate -s -"+free+" /run/full")
+		assert.Equal(t, free == "24K", r.N1.Root("gpu-cmode check --node-only").Code == 0, free)
+		assert.Equal(t, free == "24K", r.Try(job).Code == 0, free)
+		r.AllEnded()
+	}
+}
+
+func TestHealthCheckDrainsNoNodeWhoseDriverIsOnlySlow(t *testing.T) {
+	r := rig.Own(t, cluster.Options{Plugin: "timeout=" + fmt.Sprint(30*cluster.Slowness())})
+	r.N1.Faults("nvmlInit_v2 -1 sleep 19000")
+	assert.Equal(t, cluster.Result{}, r.N1.Root("env -i SLURMD_NODENAME=n1 /kit/gpu-cmode-health"))
+	assert.Equal(t, "idle idle", r.NodeStates())
+}
+
+func TestPromiseNoUserCanStopAWorkerThatHasAGPUsLock(t *testing.T) {
+	forEach(t, "linuxproc cgroup", func(t *testing.T, r *rig.Rig) {
+		job := allocate(r, "-w n1 --gres gpu:1")
+		r.N1.Faults("nvmlDeviceSetComputeMode 0 hang 0")
+		step := r.Login.Start("alice", "srun --jobid "+job+" --gpu_cmode=shared $Q")
+		r.Until("the worker has the lock", func() bool { return r.N1.Calls("nvmlDeviceSetComputeMode") == 1 })
+		r.OK("scancel --signal=STOP " + job + ".0")
+		time.Sleep(time.Duration(cluster.Slowness()) * time.Second) // nothing shows that a signal has spared it
+		r.N1.Faults()
+		assert.Zero(t, r.N1.Root("gpu-cmode check --node-only").Code)
+		r.OK("scancel --signal=CONT " + job + ".0")
+		assert.Equal(t, shared, step.Wait().Out)
+		r.OK("scancel " + job)
+	})
+}
+
+func TestStatusBesideShortMPSStepsFindsNoTrouble(t *testing.T) {
+	r := withMPS(rig.Usual(t))
+	steps := r.Login.Start("alice", "salloc -Q -w n1 --gres gpu:1 bash -c 'for i in $(seq 30); do srun --gpu_cmode=mps cuda-app; done'; touch over")
+	assert.Empty(t, r.Admin(r.N1, "until [ -e over ]; do gpu-cmode status 2>&1 | grep -E 'pid.* (does|has)|outlived'; done; true"))
+	assert.Equal(t, 30, strings.Count(steps.Wait().Out, " server "))
 }

@@ -220,9 +220,9 @@ func TestResetFailsWhileSlurmsGPUsAreNotThere(t *testing.T) {
 	assert.Equal(t, "EEEE", r.N1.Modes())
 }
 
-func TestHealthCheckRecipeMendsFirstAndDrainsOnlyIfThatFails(t *testing.T) {
+func TestHealthCheckRepairsFirstAndDrainsOnlyIfThatFails(t *testing.T) {
 	r := rig.Own(t, cluster.Options{Conf: []string{"HealthCheckProgram=/cluster/bin/health", fmt.Sprint("HealthCheckInterval=", 2*cluster.Slowness())},
-		Commands: map[string]string{"health": rig.Example(t, "docs/operating.md", "HealthCheckProgram")}})
+		Commands: map[string]string{"health": "#!/bin/sh\nexec /kit/gpu-cmode-health"}})
 	r.N1.SetModes("EPEE")
 	r.Until("the GPU is repaired", func() bool { return r.N1.Modes() == "EEEE" })
 	assert.Equal(t, "idle idle", r.NodeStates())
@@ -230,7 +230,7 @@ func TestHealthCheckRecipeMendsFirstAndDrainsOnlyIfThatFails(t *testing.T) {
 	r.N1.Faults("nvmlDeviceSetComputeMode 1 error 999")
 	r.N1.SetModes("EPEE")
 	r.Until("the node is drained", func() bool { return r.NodeStates() == "drain idle" })
-	assert.Contains(t, r.OK("scontrol show node n1 | grep Reason | tr -d :"), "/dev/nvidia1 is prohibited, but should be exclusive")
+	assert.Contains(t, r.OK("scontrol show node n1 | grep Reason | tr -d :"), "/dev/nvidia1 nvmlDeviceSetComputeMode Unknown Error")
 	r.Command("health", "#!/bin/sh\n")
 	r.N1.ResetDriver()
 	r.Until("the last check has ended", func() bool { return r.N1.Root("pgrep health").Code == 1 })
@@ -240,7 +240,6 @@ func TestHealthCheckRecipeMendsFirstAndDrainsOnlyIfThatFails(t *testing.T) {
 
 func TestPromiseSlipInPlugstackDrainsNoNodeThroughTheHealthRecipes(t *testing.T) {
 	r := rig.Own(t, cluster.Options{})
-	r.Write("health", r.Example("docs/operating.md", "HealthCheckProgram"))
 	nhc := `PATH=/sbin:/usr/sbin:/bin:/usr/bin; die() { exit $1; }; ` + strings.ReplaceAll(r.Example("docs/operating.md", "NHC"), "* || ", "")
 	r.Admin(r.N1, "mv /usr/sbin/gpu-cmode /usr/local/sbin; ln -s /usr/local/sbin/gpu-cmode /cluster/bin") // as after make install
 	r.Admin(r.N1, "rm /usr/sbin/nvidia-cuda-mps-server; mkdir -m 777 /open; cp /usr/lib/libnvidia-ml.so.1 /open")
@@ -251,7 +250,7 @@ func TestPromiseSlipInPlugstackDrainsNoNodeThroughTheHealthRecipes(t *testing.T)
 	} {
 		r.Plugstack(slip)
 		assert.Equal(t, 1, r.N1.Root("gpu-cmode check").Code, slip)
-		result := r.N1.Root("SLURMD_NODENAME=n1 ./health; " + nhc)
+		result := r.N1.Root("SLURMD_NODENAME=n1 /kit/gpu-cmode-health; " + nhc)
 		assert.Zero(t, result.Code, "%s\n%s", slip, result)
 		require.Equal(t, "idle idle", r.NodeStates(), slip)
 	}

@@ -55,7 +55,7 @@ func verdict(faults []error, nodeOnly bool) (failures, warnings []error) {
 }
 
 // healthTimeout keeps a timeout= that is too short from making a healthy driver look hung.
-const healthTimeout = 15 * time.Second
+const healthTimeout = 30 * time.Second
 
 func findFaults(o options) []error {
 	if err := dropLoaderVariables(); err != nil {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -15,22 +16,34 @@ import (
 
 // This file compares the GPUs that the kernel, the driver and Slurm each say the node has.
 
-// gpuFiles returns the device files that gres.conf gives this node's GPUs, and whether
+// gpuFiles returns the device file that gres.conf gives each of this node's GPUs, and whether
 // Slurm also finds NVIDIA's by itself.
 func (s *site) gpuFiles() (files []string, detects bool, err error) {
 	if s.conf == nil {
 		return nil, true, nil
 	}
 	gres := s.node.GresConf
-	for _, file := range gres.Files {
-		target, _ := filepath.EvalSymlinks(file)
-		files = append(files, cmp.Or(target, file))
+	for _, its := range gres.Files {
+		files = append(files, mainFile(its))
 	}
 	if gres.Missing {
 		// A dynamic node can be told how to find its GPUs on slurmd's command line.
 		return nil, gres.AutoDetect != "" || !s.conf.Node(s.name).Listed, nil
 	}
 	return files, strings.Contains(gres.AutoDetect, "nv") || strings.Contains(gres.AutoDetect, "full"), gres.Err
+}
+
+// mainFile picks NVIDIA's among the files of one GPU, such as /dev/nvidia0 and /dev/dri/card0.
+func mainFile(files []string) (chosen string) {
+	for _, file := range files {
+		target, _ := filepath.EvalSymlinks(file)
+		file = cmp.Or(target, file)
+		if regexp.MustCompile(`/nvidia\d+$`).MatchString(file) {
+			return file
+		}
+		chosen = cmp.Or(chosen, file)
+	}
+	return chosen
 }
 
 // expected returns how many NVIDIA GPUs, or instances of MIG, Slurm gives this node.

@@ -205,3 +205,14 @@ func TestDaemonGetsTheCPUsOfItsOrder(t *testing.T) {
 	assert.Equal(t, unix.CPUSet{0b1_0000_1110}, *parseCPUs("1-3,8"))
 	assert.Zero(t, parseCPUs("").Count())
 }
+
+func TestDaemonThatIsStoppedWhileStatusAsksItIsNotCalledSilent(t *testing.T) {
+	n := newNode(t)
+	n.hold("7.0.a", 0)
+	n.shell("touch bin/slow; : >calls")
+	status := timed.Start(func() (Status, error) { return n.Status(0, time.Minute), nil })
+	n.until("status has asked", func() bool { return n.shell("cat calls") != "" })
+	require.Empty(t, n.release("7.0.a"))
+	got, _ := status.Wait(t.Context())
+	assert.Equal(t, Status{}, got)
+}

@@ -30,6 +30,7 @@ if [ "$1" = -f ]; then
 fi
 read -r command _ && read -r daemon <control || exit 1
 echo "$command $(id -u) $(id -G)" >>"$here/../calls"
+while [ "$command" != quit ] && [ -e "$here/slow" ]; do kill -0 "$daemon" || exit 1; sleep 0.01; done
 [ "$command" != quit ] || [ -e "$here/stay" ] || kill "$daemon"
 `
 

@@ -59,6 +59,12 @@ func (k *Keeper) Status(device int, timeout time.Duration) (s Status) {
 		s.Held, held[0].Died = held[0], held[0].HasDied()
 		s.Silent = !s.Died && !k.answers(s.Daemon, timeout)
 	}
+	// Its last step may have ended meanwhile, and stopped it.
+	if s.Trouble() != "" {
+		if held, _ := k.held(k.Dir.Steps(), []int{device}); len(held) == 0 || !s.isSame(held[0].Daemon) {
+			s = Status{}
+		}
+	}
 	left, _ := k.copiesIn(k.ended())
 	for _, d := range left {
 		if d.has(device) && (s.Held == nil || !d.isSame(s.Daemon)) && d.hasProcesses() {

@@ -187,3 +187,17 @@ func TestOnlyPlainFilesAndNumbersAreRead(t *testing.T) {
 	_, err = readBytes(dir.File("gpu1"))
 	assert.Equal(t, errDamaged, err)
 }
+
+func TestRoomMustDoForAJobWithAllGPUs(t *testing.T) {
+	for name, c := range map[string]struct {
+		info unix.Statfs_t
+		room bool
+	}{
+		"enough":       {unix.Statfs_t{Blocks: 99, Bfree: 5, Files: 99, Ffree: 12}, true},
+		"8 KB":         {unix.Statfs_t{Blocks: 99, Bfree: 2, Files: 99, Ffree: 99}, false},
+		"a few inodes": {unix.Statfs_t{Blocks: 99, Bfree: 99, Files: 99, Ffree: 3}, false},
+		"no limits":    {unix.Statfs_t{}, true},
+	} {
+		assert.Equal(t, c.room, hasRoom(c.info, 3), name)
+	}
+}

@@ -86,15 +86,18 @@ func (c *Conf) Names(key string) (names []string) {
 func (c *Conf) MayHaveDynamicNodes() bool { return c.Get("maxnodecount") != "" }
 
 // NodeOf returns the name of the node that runs on a host, or "" if slurm.conf has none.
+// Like slurmd, it takes the node on "localhost" if no other fits.
 func (c *Conf) NodeOf(hostname string) string {
 	short, _, _ := strings.Cut(hostname, ".")
-	for _, l := range c.lines {
-		names, hosts := l.Names("nodename"), l.Names("nodehostname")
-		if hosts == nil {
-			hosts = names
-		}
-		if i := max(slices.Index(hosts, hostname), slices.Index(hosts, short)); i >= 0 && i < len(names) {
-			return names[i]
+	for _, host := range []string{short, hostname, "localhost"} {
+		for _, l := range c.lines {
+			names, hosts := l.Names("nodename"), l.Names("nodehostname")
+			if hosts == nil {
+				hosts = names
+			}
+			if i := slices.Index(hosts, host); i >= 0 && i < len(names) {
+				return names[i]
+			}
 		}
 	}
 	return ""

@@ -50,11 +50,11 @@ func parseCount(text string) int {
 
 // GresConf is what gres.conf says about one node's GPUs.
 type GresConf struct {
-	Files       []string // their device files
-	AutoDetect  string   // in lower case; empty if it is off
-	HasTopology bool     // they have a Type= or Cores=, or Slurm detects those
-	Missing     bool     // there is no such file
-	Err         error    // why the file cannot be read
+	Files       [][]string // each GPU's device files
+	AutoDetect  string     // in lower case; empty if it is off
+	HasTopology bool       // they have a Type= or Cores=, or Slurm detects those
+	Missing     bool       // there is no such file
+	Err         error      // why the file cannot be read
 }
 
 func (c *Conf) gresConf(node string) (g GresConf) {
@@ -74,7 +74,12 @@ func (c *Conf) gresConf(node string) (g GresConf) {
 			continue
 		}
 		if strings.EqualFold(l.Get("name"), "gpu") {
-			g.Files = slices.Concat(g.Files, l.Names("file"), l.Names("files"), l.Names("multiplefiles"))
+			for _, file := range slices.Concat(l.Names("file"), l.Names("files")) {
+				g.Files = append(g.Files, []string{file})
+			}
+			if files := l.Names("multiplefiles"); l.Get("multiplefiles") != "" {
+				g.Files = append(g.Files, files)
+			}
 			g.HasTopology = g.HasTopology || cmp.Or(l.Get("type"), l.Get("cores"), l.Get("cpus")) != ""
 		}
 	}

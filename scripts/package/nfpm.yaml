@@ -14,7 +14,7 @@ umask: 0o022
 contents:
   - {expand: true, src: "${STAGE}${PLUGINDIR}/gpu_cmode.so", dst: "${PLUGINDIR}/gpu_cmode.so"}
   - {expand: true, src: "${STAGE}/usr/sbin/gpu-cmode", dst: /usr/sbin/gpu-cmode}
-  - {expand: true, src: "${STAGE}/usr/libexec/gpu-cmode-reset", dst: /usr/libexec/gpu-cmode-reset}
+  - {expand: true, src: "${STAGE}/usr/libexec/*", dst: /usr/libexec/}
   - {expand: true, src: "${STAGE}/usr/share/man/man8/*.gz", dst: /usr/share/man/man8/}
   - {type: dir, dst: /usr/share/gpu_cmode}
   - {expand: true, src: "${STAGE}/usr/share/gpu_cmode/*", dst: /usr/share/gpu_cmode/}

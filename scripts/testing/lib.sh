@@ -145,6 +145,7 @@ build_kit() {
 	done
 	"${cc[@]}" -o "$build/nvidia-smi" test/standin/nvidia-smi.c "$nvml"
 	cp scripts/acceptance scripts/*.py "$build"
+	sed 's|@SBINDIR@|/usr/sbin|' scripts/package/gpu-cmode-health | install /dev/stdin "$build/gpu-cmode-health"
 	chmod -R a+rX "$build" # whatever the umask, the cluster's users must read them
 }
 

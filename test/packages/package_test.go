@@ -116,6 +116,7 @@ func TestPackagesHoldTheirFilesAtTheUsualPathsAndNeedTheirSlurm(t *testing.T) {
 			"-rw-r--r-- root/root /usr/share/gpu_cmode/THIRD_PARTY_LICENSES",
 			"-rwxr-xr-x root/root /usr/share/gpu_cmode/acceptance",
 			"-rwxr-xr-x root/root /usr/libexec/gpu-cmode-reset",
+			"-rwxr-xr-x root/root /usr/libexec/gpu-cmode-health",
 			"-rw-r--r-- root/root /usr/lib/systemd/system/gpu-cmode-reset.service",
 		}, python...), strings.Split(shell(t, inKit+c.list+" | grep -vE '^d|/usr/share/doc/'"), "\n"))
 		assert.Contains(t, shell(t, inKit+c.needs), c.want)
