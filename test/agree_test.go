@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -29,6 +30,7 @@ func agree(t *testing.T, r *rig.Rig, want health) {
 	t.Helper()
 	r.Settled()
 	check, status := r.N1.Root("gpu-cmode check --node-only"), r.N1.Root("gpu-cmode status --json")
+	check.Err = regexp.MustCompile(`.*: under optional, .*\n?`).ReplaceAllString(check.Err, "")
 	var report struct{ GPUs []struct{ OK bool } }
 	ok := json.Unmarshal([]byte(status.Out), &report) == nil && status.Code == 0
 	for _, gpu := range report.GPUs {

@@ -55,7 +55,7 @@ type site struct {
 	mode      string         // the one that jobs ask for, if not shared
 	prepare   func(*rig.Rig) // runs once slurmd does
 	mayRefuse func(way) bool // all other cells must be met
-	noGres    bool           // a job cannot ask for GPUs
+	shapes    []string       // if not all
 }
 
 func always(way) bool { return true }
@@ -79,17 +79,18 @@ func sites() map[string]site {
 		"a MIG instance":             {Options: cluster.Options{MIG: []int{0}}},
 		"a MIG instance, prohibited": {Options: cluster.Options{MIG: []int{0}}, mode: "prohibited", mayRefuse: always},
 		"two models":                 {Options: cluster.Options{Unfenced: true}, prepare: onEachNode("touch /driver/fast.3"), mayRefuse: hasPartOfTheNode},
-		"no_consume":                 {Options: cluster.Options{Gres: "gpu:no_consume:4", Unfenced: true}, mayRefuse: always},
+		// With --gpus-per-task, the slurmstepd of 26.05 crashes there, also without the plugin.
+		"no_consume": {Options: cluster.Options{Gres: "gpu:no_consume:4", Unfenced: true}, mayRefuse: always, shapes: []string{"--gres=gpu:1", "--exclusive", noGPU}},
 		"another GRES is no_consume": {Options: cluster.Options{
 			Gres: "gpu:4,gpumem:no_consume:24G", Conf: []string{"GresTypes=gpu,gpumem"}, Unfenced: true,
 			GresConf: "Name=gpu File=/dev/nvidia[0-3]\nName=gpumem Count=24G Flags=CountOnly",
 		}},
 		"no GRES": {
-			Options: cluster.Options{Gres: "tmp:1", GresConf: "Name=tmp Count=1", Conf: []string{"GresTypes=tmp"}}, mayRefuse: always, noGres: true,
+			Options: cluster.Options{Gres: "tmp:1", GresConf: "Name=tmp Count=1", Conf: []string{"GresTypes=tmp"}}, mayRefuse: always, shapes: []string{"--exclusive", noGPU},
 		},
-		// slurmd has read cgroup.conf before this.
+		// Slurm fences off the device numbers that the files had when slurmd started.
 		"the fence has failed": {
-			Options: cluster.Options{Unfenced: true}, prepare: onEachNode("echo ConstrainDevices=yes >>/etc/slurm/cgroup.conf"), mayRefuse: hasPartOfTheNode,
+			prepare: onEachNode("for n in 0 1 2 3; do rm /dev/nvidia$n; mknod -m 666 /dev/nvidia$n c 120 $n; done"), mayRefuse: hasPartOfTheNode,
 		},
 		"shards":               {Options: unfenced(sharing("shard")), mayRefuse: func(w way) bool { return w.gpus == "--exclusive" }},
 		"shards without Type=": {Options: untypedShards(), mayRefuse: func(way) bool { return cluster.Slurm() <= 2311 }},
@@ -107,7 +108,7 @@ func sites() map[string]site {
 func (s site) allowed(name string, w way) []rig.Verdict {
 	verdicts := []rig.Verdict{rig.Met}
 	unassigned := name == "no_consume" || name == "no GRES"
-	canOpenAll := s.Unfenced || unassigned
+	canOpenAll := s.Unfenced || unassigned || name == "the fence has failed"
 	switch {
 	// Nothing to set: a fence leaves the step no GPU, or a CPU job has only inherited the request.
 	case w.gpus == noGPU && !canOpenAll:
@@ -136,6 +137,9 @@ func TestPromiseRequestIsMetOrRefused(t *testing.T) {
 	t.Parallel()
 	for name, s := range sites() {
 		t.Run(name, func(t *testing.T) {
+			if s.shapes == nil {
+				s.shapes = shapes
+			}
 			s.Lookout, s.Plugin = true, "default=previous"
 			r := rig.Own(t, s.Options)
 			if s.prepare != nil {
@@ -143,10 +147,7 @@ func TestPromiseRequestIsMetOrRefused(t *testing.T) {
 			}
 			for _, by := range []string{"option", "variable"} {
 				for _, command := range []string{"srun", "sbatch", "salloc", "jobid"} {
-					for _, gpus := range shapes {
-						if s.noGres && strings.Contains(gpus, "gpu") {
-							continue
-						}
+					for _, gpus := range s.shapes {
 						w := way{by, command, gpus}
 						verdict, output := w.judge(r, cmp.Or(s.mode, "shared"))
 						assert.Contains(t, s.allowed(name, w), verdict, "%+v\n%s", w, output)

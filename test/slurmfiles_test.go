@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
-	"strconv"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -15,16 +14,13 @@ import (
 	"gpu_cmode/test/internal/rig"
 )
 
-// slurmdsGPUs reads what "slurmd -G" has printed, and returns the GPUs' count and files.
-func slurmdsGPUs(t *testing.T, output string) (count int, files []string) {
-	for _, match := range regexp.MustCompile(`Name=gpu .*Count=(\d+) .*File=(\S+)`).FindAllStringSubmatch(output, -1) {
-		some, err := strconv.Atoi(match[1])
-		require.NoError(t, err)
-		names, err := slurmconf.Expand(match[2])
-		require.NoError(t, err)
-		count, files = count+some, append(files, names...)
+// slurmdsGPUs reads what "slurmd -G" has printed, and returns the GPUs' count and files. The files of one GPU have one index.
+func slurmdsGPUs(output string) (count int, files []string) {
+	indices := map[string]bool{}
+	for _, match := range regexp.MustCompile(`Name=gpu .*Index=(\d+) .*File=(\S+)`).FindAllStringSubmatch(output, -1) {
+		indices[match[1]], files = true, append(files, match[2])
 	}
-	return count, slices.Sorted(slices.Values(files))
+	return len(indices), files
 }
 
 func TestWeFindTheSameGPUsInSlurmsFilesAsSlurmd(t *testing.T) {
@@ -48,7 +44,7 @@ func TestWeFindTheSameGPUsInSlurmsFilesAsSlurmd(t *testing.T) {
 		{"NodeName=n1 Gres=gpu:4", "Name=gpu File=/dev/gpu[0-3]"},
 		{"NodeName=n1 Gres=gpu:4", "Name=gpu Count=4 File=/dev/nvidia0,/dev/nvidia[1,2],/dev/nvidia3"},
 		{"NodeName=localhost Gres=gpu:4", plain},
-		{"NodeName=localhost Gres=gpu:1\nNodeName=n1 Gres=gpu:4", plain},
+		{"NodeName=n2 Gres=gpu:1\nNodeName=localhost Gres=gpu:4", "NodeName=localhost " + plain},
 		{"NodeName=box NodeHostname=localhost Gres=gpu:4", "NodeName=box " + plain},
 		{"NodeName=g[1-2] NodeHostname=n[2,1] Gres=gpu:4", "NodeName=g1 Name=gpu File=/dev/nvidia0\nNodeName=g2 " + plain},
 		{"NodeName=DEFAULT Gres=gpu:4\nNodeName=DEFAULT CPUs=1\nNodeName=n[0-9]", "AutoDetect=off\n" + plain},
@@ -62,7 +58,7 @@ func TestWeFindTheSameGPUsInSlurmsFilesAsSlurmd(t *testing.T) {
 		const change = "sed -i '/^NodeName\\|^GresTypes/d' slurm.conf; cat /cluster/home/nodes >>slurm.conf; cp /cluster/home/gres gres.conf"
 		check := inCopy(r.N1, change, "check")
 		slurmd := r.N1.Root("SLURM_CONF=/site/slurm.conf slurmd -G 2>&1").Out
-		count, files := slurmdsGPUs(t, slurmd)
+		count, files := slurmdsGPUs(slurmd)
 		require.Positive(t, count, "%v\n%s", c, slurmd)
 
 		conf, err := slurmconf.Load(r.N1.Path("/site/slurm.conf"))
@@ -73,4 +69,13 @@ func TestWeFindTheSameGPUsInSlurmsFilesAsSlurmd(t *testing.T) {
 		assert.Equal(t, count == 4, check.Code == 0, "%v\n%s", c, check)
 		assert.NotContains(t, check.Err, "SLURMD_NODENAME", c)
 	}
+}
+
+func TestJobsRunAndCheckPassesWithASocketSuffixAndMultipleFiles(t *testing.T) {
+	r := rig.Own(t, cluster.Options{
+		Devices: []int{0, 1}, Gres: "gpu:2(S:0)", Prepare: "mkdir /dev/dri; mknod /dev/dri/card0 c 61 0; mknod /dev/dri/card1 c 61 1",
+		GresConf: "Name=gpu MultipleFiles=/dev/nvidia0,/dev/dri/card0\nName=gpu MultipleFiles=/dev/nvidia1,/dev/dri/card1",
+	})
+	r.Prints("srun -w n1 --gres gpu:1 --gpu_cmode=shared $Q; srun -w n1 --gres gpu:2 --gpu_cmode=prohibited $Q", shared, prohibited, prohibited)
+	assert.Equal(t, cluster.Result{}, r.N1.Root("gpu-cmode check && gpu-cmode reset"))
 }

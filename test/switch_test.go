@@ -90,7 +90,7 @@ func TestPromiseSwitchingThePluginOnAndOffHarmsNoJobThatAskedForNothing(t *testi
 		script += fmt.Sprintf(stage, name, "running")
 	}
 	running := r.OK("sbatch --parsable -N2 -n2 --gres gpu:3 --wrap '" + script + "'")
-	queued := r.OK("sbatch --parsable -N2 -n2 --gres gpu:2 --wrap '" + fmt.Sprintf(stage, "started", "queued") + fmt.Sprintf(stage, "disabled", "queued") + "'")
+	queued := r.OK("sbatch --parsable -d " + running + " -N2 -n2 --gres gpu:2 --wrap '" + fmt.Sprintf(stage, "started", "queued") + fmt.Sprintf(stage, "disabled", "queued") + "'")
 	pass := func(name string) {
 		r.Reached(name)
 		r.Continue(name)

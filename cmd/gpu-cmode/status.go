@@ -79,11 +79,12 @@ func printTable(gpus []cmode.Status) error {
 	rows := "GPU\tUUID\tMODE\tHELD BY\n"
 	for _, gpu := range gpus {
 		mode := cmp.Or(string(gpu.Mode), "?")
-		if gpu.MIG {
+		switch {
+		case gpu.MIG:
 			mode = "none (MIG)"
-		} else if wrongMode(gpu) {
+		case wrongMode(gpu):
 			mode += " (! should be " + string(gpu.Expected) + ")"
-		} else if gpu.Due {
+		case gpu.Due:
 			mode += " (" + string(gpu.Expected) + " is due)"
 		}
 		if gpu.Fault != nil {

@@ -13,7 +13,7 @@ import (
 
 const (
 	driverStart = 100 // milliseconds
-	plugin      = "required gpu_cmode.so"
+	plugin      = "required gpu_cmode.so default=exclusive"
 	gpuWake     = 1000
 	request     = " --gpu_cmode=shared"
 	// The kernel moves a process between cgroups sooner if another has just moved, so the

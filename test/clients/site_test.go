@@ -59,10 +59,12 @@ func TestClushGroupsTheNodesByTheirAnswer(t *testing.T) {
 	r.N2.SetModes("EEEE")
 }
 
-func TestAnsibleWritesTheLineAndRefusesASlip(t *testing.T) {
+func TestAnsibleWritesTheLineAndRefusesATypo(t *testing.T) {
 	r := rig.Own(t, cluster.Options{})
 	const others = "# The site's plugins\ninclude /etc/slurm/plugstack.conf.d/*.conf\n#required gpu_cmode.so\noptional /kit/picky.so"
 	r.Plugstack(others)
+	r.Admin(r.N1, `mv /usr/sbin/gpu-cmode /usr/local/sbin; mv /usr/share/gpu_cmode /usr/local/share; mv /usr/lib/*/slurm-wlm/gpu_cmode.so /usr/local/lib
+		echo required /usr/local/lib/gpu_cmode.so >/usr/local/share/gpu_cmode/gpu_cmode.conf`) // as after make install
 	r.Write("tasks.yml", r.Example(operating, "With Ansible"))
 	r.Write("site.yml", "- hosts: localhost\n  gather_facts: false\n  tasks:\n    - import_tasks: tasks.yml\n")
 	play := func(args string) string {
@@ -76,7 +78,7 @@ func TestAnsibleWritesTheLineAndRefusesASlip(t *testing.T) {
 		{"defualt=shared", "bad argument", changed},
 	} {
 		assert.Contains(t, play(c.args), c.says)
-		assert.Equal(t, others+"\nrequired gpu_cmode.so "+c.file, r.OK("cat /etc/slurm/plugstack.conf"))
+		assert.Equal(t, others+"\nrequired /usr/local/lib/gpu_cmode.so "+c.file, r.OK("cat /etc/slurm/plugstack.conf"))
 	}
 }
 
