@@ -5,9 +5,7 @@ BUILD ?= build
 CFLAGS ?= -O2 -g
 # What runs the target's programs when cross-compiling, such as qemu-aarch64.
 RUN ?=
-# The archive from "make dist" has the file VERSION. Without a .git here, git would describe a repository above.
-COMMIT = $(if $(wildcard .git),$(shell TZ=UTC git log -1 --format=+%cd.%h --date=format-local:%Y%m%d%H%M%S 2>/dev/null))
-VERSION ?= $(or $(shell cat VERSION 2>/dev/null),0.1.0$(COMMIT))
+VERSION ?= $(shell cat VERSION)
 
 MULTIARCH = $(shell $(CC) -print-multiarch)
 PLUGINDIR ?= $(PREFIX)/$(if $(MULTIARCH),lib/$(MULTIARCH)/slurm-wlm,lib64/slurm)
@@ -30,7 +28,7 @@ GO_BUILD = CGO_ENABLED=1 CC='$(CC)' \
 LINK = $(LDFLAGS) -fuse-ld=bfd -Wl,-z,relro,-z,noexecstack,-z,lazy
 GO_LINK = -s -w -buildid= -X main.version=$(VERSION) -X gpu_cmode/internal/slurmconf.release=$$(cat $(BUILD)/slurm-version)
 
-.PHONY: all install uninstall dist clean FORCE
+.PHONY: all install install-docs uninstall dist clean FORCE
 .DELETE_ON_ERROR:
 
 all: $(BUILD)/gpu_cmode.so $(BUILD)/gpu-cmode $(BUILD)/THIRD_PARTY_LICENSES
@@ -89,6 +87,11 @@ install: all
 	sed 's|@LIBEXECDIR@|$(LIBEXECDIR)|' scripts/package/gpu-cmode-reset.service | \
 		install -Dm 644 /dev/stdin "$(DESTDIR)$(UNITDIR)/gpu-cmode-reset.service"
 
+# For the packages.
+install-docs:
+	install -Dm 644 -t "$(DESTDIR)$(DATADIR)/doc/gpu-cmode" README.md CHANGELOG.md
+	install -Dm 644 -t "$(DESTDIR)$(DATADIR)/doc/gpu-cmode/docs" docs/*.md
+
 # The snippet says where the plugin went. PLUGINDIR's default needs the compiler, which may be gone.
 INSTALLED_PLUGINDIR = $(shell sed -n 's|^required \(/.*\)/gpu_cmode.so.*|\1|p' "$(DESTDIR)$(DATADIR)/gpu_cmode/gpu_cmode.conf" 2>/dev/null)
 uninstall:
@@ -106,12 +109,8 @@ clean:
 	rm -rf build
 
 .PHONY: deb rpm check lint test test-boot test-clients test-packages test-portability test-matrix demo soak bench
-deb: PACKAGED = /usr/lib/$(or $(MULTIARCH),$(shell uname -m)-linux-gnu)/slurm-wlm
-rpm: PACKAGED = /usr/lib64/slurm
-deb rpm: all
-	@rm -rf $(BUILD)/stage-$@
-	@$(MAKE) -s install DESTDIR=$(BUILD)/stage-$@ PREFIX=/usr PLUGINDIR=$(PACKAGED)
-	@scripts/package/build $@ $(BUILD) $(BUILD)/stage-$@ $(PACKAGED)
+deb rpm: dist $(BUILD)/slurm-version
+	@CPPFLAGS='$(CPPFLAGS)' scripts/package/build $@ $(BUILD)
 
 check lint test test-boot test-clients test-packages test-portability test-matrix demo soak bench:
 	@scripts/testing/$@

@@ -170,6 +170,16 @@ build_released() {
 	rm -r "$tree"
 }
 
+# build_released_packages puts that version's packages into $build/released-packages.
+build_released_packages() {
+	local tree=$build/released
+	[ ! -d "$build/released-packages" ] || return 0
+	unpack_released "$tree"
+	make --no-print-directory -s -C "$tree" CPPFLAGS="-I$root/opt/include" deb rpm
+	install -Dm 644 -t "$build/released-packages" "$tree"/build/*.deb "$tree"/build/*.rpm
+	rm -r "$tree"
+}
+
 # run_isolated PROGRAM [ARGUMENT...] runs a program that starts test clusters.
 # It gets the NAME=VALUE words of $test_env, which sudo would not pass on.
 test_env=()

@@ -13,19 +13,36 @@ import (
 	"gpu_cmode/test/internal/rig"
 )
 
-// installed returns a cluster whose hosts have the .deb in place of the kit's files.
-func installed(t *testing.T) *rig.Rig {
-	r := rig.Own(t, cluster.Options{NoPlugin: true})
+// installed returns a cluster whose hosts have a .deb in place of the kit's files.
+func installed(t *testing.T, options cluster.Options, deb string) *rig.Rig {
+	options.NoPlugin = true
+	r := rig.Own(t, options)
 	r.OK("mkdir build && cp /kit/*.deb build")
 	for _, host := range append(r.Nodes(), r.Login) {
-		r.Admin(host, "rm /usr/lib/*/slurm-wlm/gpu_cmode.so /usr/sbin/gpu-cmode && dpkg -i build/*.deb")
+		r.Admin(host, "rm /usr/lib/*/slurm-wlm/gpu_cmode.so /usr/sbin/gpu-cmode && dpkg -i "+deb)
 	}
 	require.NotContains(t, r.OK("srun --help"), "gpu_cmode", "installing switches nothing on")
 	return r
 }
 
+const newDeb = "build/*.deb"
+
+func TestDebUpgradesTheLastVersionUnderARunningJob(t *testing.T) {
+	r := installed(t, cluster.Options{}, "/kit/released-packages/*.deb")
+	r.Admin(r.Login, "gpu-cmode enable allow=shared,mps")
+	job := r.Hold("alice", "a", "salloc -Q -w n1 --gres gpu:1 --gpu_cmode=mps srun bash -c 'hold a; cuda-app; srun --overlap cuda-app'")
+	for _, host := range append(r.Nodes(), r.Login) {
+		assert.NotContains(t, r.Admin(host, "dpkg -i "+newDeb+" 2>&1 && dpkg --verify gpu-cmode && test -s /usr/share/doc/gpu-cmode/CHANGELOG.md"), "WARNING")
+	}
+	assert.Equal(t, "gpu-cmode "+version(t), r.Admin(r.N1, "gpu-cmode check && gpu-cmode --version"))
+	result := job.Finish()
+	assert.Equal(t, 2, strings.Count(result.Out, "GPU-n1-0 server"), result)
+	assert.Empty(t, result.Err)
+}
+
 func TestREADMEWorksWithTheDeb(t *testing.T) {
-	r := installed(t)
+	r := installed(t, slurmsDefaults, newDeb)
+	r.N1.SetModes("SSSS")
 	r.Admin(r.N1, "set -e\n"+r.Example("README.md", "Install")) // all hosts share /etc/slurm
 	examples := strings.Split("\n"+r.Example("README.md", "Use"), "\n$ ")[1:]
 	require.NotEmpty(t, examples)
@@ -39,10 +56,12 @@ func TestREADMEWorksWithTheDeb(t *testing.T) {
 	assert.Zero(t, removal.Code)
 	assert.Contains(t, removal.Err, "*** WARNING: gpu_cmode.so is gone, but Slurm is still told to load it:\n/etc/slurm/plugstack.conf:1:")
 	r.Plugstack("")
+	r.AllEnded()
+	r.N1.SetModes("EEEE")
 }
 
 func TestREADMEsStepsAreSafeForAnyPlugstackAndPluginDir(t *testing.T) {
-	r := installed(t)
+	r := installed(t, cluster.Options{}, newDeb)
 	steps := "set -e; umask 077\n" + r.Example("README.md", "Install")
 	// As in SchedMD's packages, PluginDir is not our directory.
 	r.Admin(r.Login, `mkdir /usr/lib/slurm; ln -s /usr/lib/*/slurm-wlm/* /usr/lib/slurm; rm /usr/lib/slurm/gpu_cmode.so
@@ -65,7 +84,7 @@ func TestREADMEsStepsAreSafeForAnyPlugstackAndPluginDir(t *testing.T) {
 }
 
 func TestEnableChangesNothingUnlessThePluginWouldWork(t *testing.T) {
-	r := installed(t)
+	r := installed(t, cluster.Options{}, newDeb)
 	for command, cause := range map[string]string{
 		`printf '#!/bin/sh\necho slurm 23.11.1' >slurmd; chmod +x slurmd; PATH=$PWD:$PATH gpu-cmode enable`: "but this is Slurm 23.11: build it again",
 		"gpu-cmode enable defualt=shared":          `bad argument "defualt=shared"`,
@@ -85,7 +104,7 @@ func TestEnableChangesNothingUnlessThePluginWouldWork(t *testing.T) {
 }
 
 func TestLinkedSnippetLeavesSlurmWorkingAfterRemoval(t *testing.T) {
-	r := installed(t)
+	r := installed(t, cluster.Options{}, newDeb)
 	r.Admin(r.Login, "set -e; cd /etc/slurm; mkdir d; ln -s /usr/share/gpu_cmode/gpu_cmode.conf d; echo 'include d/*.conf' >plugstack.conf")
 	r.Prints("srun --gres gpu:1 --gpu_cmode=shared $Q", "Default")
 	for _, host := range append(r.Nodes(), r.Login) {

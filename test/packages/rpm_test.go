@@ -21,7 +21,7 @@ func withRPM(t *testing.T, slurm, version, script string) string {
 			rpmbuild --quiet -bb --dbpath "$PWD/db" -D "_topdir $PWD" spec
 			rpm -U RPMS/*/"$1-$2"-1.*.rpm
 		}
-		dummy glibc 2.36 "Provides: /bin/sh" 2>/dev/null
+		dummy glibc 2.36 "Provides: $(command rpm --dbpath "$PWD/db" -qRp "$TEST_KIT"/*.rpm | grep -E '^(/bin/|libc.so|rtld)' | xargs)" 2>/dev/null
 		dummy %s %s 2>/dev/null
 		%s`, slurm, version, script))
 	return shell(t, `cd `+t.TempDir()+`; unshare --mount bash -euo pipefail -c "$SCRIPT"`)
@@ -33,13 +33,13 @@ func TestRPMInstallsAndGoesBesideItsSlurm(t *testing.T) {
 			output := withRPM(t, slurm, "22.05.11", `
 				rpm -i "$TEST_KIT"/*.rpm
 				rpm -V gpu-cmode
-				cmp root/usr/lib64/slurm/gpu_cmode.so "$TEST_KIT/gpu_cmode.so"
+				ld.so root/usr/lib64/slurm/gpu_cmode.so --version
 				chroot root gpu-cmode --version
 				if dummy `+slurm+` 23.02.0; then exit 1; fi
 				cp root/usr/share/gpu_cmode/gpu_cmode.conf root/etc/slurm/plugstack.conf
 				rpm -e gpu-cmode
 				echo "left: [$(find upper -mindepth 1 -name '*gpu?cmode*')]"`)
-			assert.Contains(t, output, "gpu-cmode "+version(t)+"\n")
+			assert.Contains(t, output, "gpu_cmode "+version(t)+"\ngpu-cmode "+version(t)+"\n")
 			assert.Contains(t, output, "is needed by (installed) gpu-cmode", "Slurm must not be upgraded alone")
 			assert.Contains(t, output, stillListed+"/etc/slurm/plugstack.conf:")
 			assert.Contains(t, output, "left: []")
@@ -55,4 +55,15 @@ func TestRPMRefusesAnotherSlurmRelease(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestRPMUpgradesTheLastVersion(t *testing.T) {
+	output := withRPM(t, "slurm", "22.05.11", `
+		rpm -i "$TEST_KIT"/released-packages/*.rpm
+		cp root/usr/share/gpu_cmode/gpu_cmode.conf root/etc/slurm/plugstack.conf
+		rpm -U "$TEST_KIT"/*.rpm
+		rpm -V gpu-cmode
+		rpm -q --queryformat '%{VERSION}' gpu-cmode`)
+	assert.NotContains(t, output, "WARNING")
+	assert.Regexp(t, "(^|\n)"+version(t)+"$", output)
 }
