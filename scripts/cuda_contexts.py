@@ -2,6 +2,7 @@
 
 Without an argument, prints how many of two processes get a context at once.
 With "clients", prints how many of the two are clients of how many MPS servers.
+With "many", starts 100 processes in turn, and prints how many were MPS clients before one was not.
 With "gpu", prints the GPU of one process, and its MPS server or 0.
 With "busy", keeps the GPU at work for five seconds, and prints the job's number.
 Prints "none" where there is no CUDA driver.
@@ -9,6 +10,7 @@ Prints "none" where there is no CUDA driver.
 
 import ctypes
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -58,6 +60,15 @@ def server_of(pid: int) -> int:
     return next((server for server in servers if pid in ask_daemon(f"get_client_list {server}")), 0)
 
 
+def is_served() -> bool:
+    """Start a short process, and return whether it was an MPS client."""
+    pid = os.fork()
+    if pid == 0:
+        signal.alarm(60)  # a daemon that has stopped never answers
+        os._exit(0 if get_context() and server_of(os.getpid()) else 1)
+    return os.waitpid(pid, 0)[1] == 0
+
+
 def main() -> None:
     try:
         ctypes.CDLL("libcuda.so.1")
@@ -66,6 +77,9 @@ def main() -> None:
         return
     if sys.argv[1:] == ["gpu"]:
         print(f"gpu {get_context() or 'none'} server {server_of(os.getpid())}")
+        return
+    if sys.argv[1:] == ["many"]:
+        print(next((count for count in range(100) if not is_served()), 100), "clients")
         return
     if sys.argv[1:] == ["busy"]:
         print(os.environ["SLURM_JOB_ID"] if get_context(5) else "none")

@@ -1,6 +1,7 @@
 package test
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -16,9 +17,9 @@ func TestAcceptanceScriptTellsAHealthyClusterFromABrokenOne(t *testing.T) {
 	r := rig.Usual(t)
 	result := r.Try("/kit/acceptance -p all")
 	assert.Equal(t, 3, result.Code)
-	assert.Regexp(t, "\nnodes tested: n1\n9 passed, 0 failed, 5 skipped\nINCOMPLETE: no CUDA test ran on n1,.*\n\nPlease send", result.Out)
+	assert.Regexp(t, "\nnodes tested: n1\n9 passed, 0 failed, 6 skipped\nINCOMPLETE: no CUDA test ran on n1,.*\n\nReport:", result.Out)
 	assert.Regexp(t, `\n  Slurm [\d.]+, GPU Stand-in GPU, driver 0.0, cgroup `+map[bool]string{false: "v1", true: "v2"}[cluster.CgroupV2()]+
-		`\n  a step takes \d+ ms with no request, and \d+ ms with --gpu_cmode=shared\n  9 tests passed, 0 failed, 5 skipped$`, result.Out)
+		`\n  a step takes \d+ ms with no request, and \d+ ms with --gpu_cmode=shared\n  9 tests passed, 0 failed, 6 skipped$`, result.Out)
 
 	r.N2.Faults("nvmlDeviceSetComputeMode -1 error 3")
 	result = r.Try("/kit/acceptance -x n1")
@@ -78,4 +79,33 @@ func TestAcceptanceScriptTakesEachFormOfANodeListAndSaysWhatItWaitsFor(t *testin
 	r.Until("it names the job", func() bool { return r.Run("grep '^wait  for job .*PENDING' out").Code == 0 })
 	other.Finish()
 	run.Wait()
+}
+
+func TestAcceptanceScriptPassesOnEachKindOfHealthySite(t *testing.T) {
+	t.Parallel()
+	shards := sharing("shard")
+	shards.Plugin = "default=exclusive"
+	for name, c := range map[string]struct {
+		cluster.Options
+		modes  string // of n1, whose first GPU another job has
+		passed int
+	}{
+		"Slurm's defaults":     {cluster.Options{Conf: noContain.Conf, Unfenced: true, Plugin: "default=previous"}, "PESS", 7},
+		"default=shared":       {cluster.Options{Plugin: "default=shared", Unfenced: true}, "SSSS", 6},
+		"default=prohibited":   {cluster.Options{Plugin: "default=prohibited"}, "PPPP", 7},
+		"shards":               {shards, "SSSS", 6},
+		"Lua on a submit host": {cluster.Options{PrepareLogin: "cp /kit/lua.so /usr/lib/*/slurm-wlm/gpu_cmode.so"}, "EEEE", 7},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := rig.Own(t, c.Options)
+			r.Command("sleep", "#!/bin/sh\n[ $1 = 10 ] || exec /bin/sleep $1")
+			r.N1.SetModes(c.modes)
+			other := r.Hold("bob", "a", "srun -w n1 --gres gpu:1 hold a")
+			assert.Contains(t, r.Try("/kit/acceptance -w n1").Out, fmt.Sprintf("\n%d passed, 0 failed", c.passed))
+			other.Finish()
+			r.AllEnded()
+			assert.Equal(t, c.modes, r.N1.Modes())
+			r.N1.SetModes("EEEE")
+		})
+	}
 }

@@ -149,10 +149,15 @@ func TestEachElementOfAnArrayPacksItsGPU(t *testing.T) {
 
 func TestAcceptanceScriptCountsCUDAContextsAndMPSClients(t *testing.T) {
 	r := start(t)
-	assert.Contains(t, r.OK("/kit/acceptance"), "\nnodes tested: n1\n14 passed, 0 failed, 0 skipped")
+	assert.Contains(t, r.OK("/kit/acceptance"), "\nnodes tested: n1\n15 passed, 0 failed, 0 skipped")
+
+	r.Command("sleep", "#!/bin/sh\nexec /bin/sleep 1")
+	r.N1.MPSFault("tire")
+	assert.Contains(t, r.Try("/kit/acceptance -w n1").Out, `FAIL  an MPS daemon serves 100 clients, one after another: wanted "100 clients", got "50 clients"`)
+	r.N1.MPSFault("")
 
 	// A driver that forgets an idle GPU's mode, and clients that never reach their daemon.
-	r.Command("sleep", "#!/bin/sh\n[ $1 != 10 ] || touch idle; exec /bin/sleep 1")
+	r.Command("sleep", "#!/bin/sh\n[ $1 != 10 ] || touch idle; exec /bin/sleep 2")
 	r.Command("python3", "#!/bin/sh\nCUDA_MPS_PIPE_DIRECTORY=/none exec "+os.Getenv("TEST_PYTHON")+`/bin/python3 "$@"`)
 	run := r.Login.Start("alice", "/kit/acceptance -x n2")
 	r.Until("the GPU is idle", func() bool { _, err := os.Stat(r.Home("idle")); return err == nil })

@@ -85,22 +85,19 @@ func TestAnsibleWritesTheLineAndRefusesATypo(t *testing.T) {
 func TestAcceptanceScriptEndsWithAReportThatNamesNobody(t *testing.T) {
 	r := startWith(t, withAccounting(t, cluster.Options{}))
 	report := func() string {
-		_, lines, _ := strings.Cut(r.Try("/kit/acceptance -w n1").Out, "Please send these lines to the project:\n")
+		_, lines, _ := strings.Cut(r.Try("/kit/acceptance -w n1").Out, "\nReport:\n")
 		assert.NotRegexp(t, "alice|n1|login|/cluster", lines)
 		return lines
 	}
 	assert.Regexp(t, `^  Slurm 22\.05\.\d+, GPU Stand-in GPU, driver 0.0, cgroup v\d
   a step takes \d+ ms with no request, and \d+ ms with --gpu_cmode=shared
-  the MPS daemon quit when told; its log ends with: Exit with status 0
+  the MPS daemon's log ends with: Exit with status 0
   sacct for a busy GPU under mps: nothing is recorded
   sacct for a busy GPU under shared: nothing is recorded
-  13 tests passed, 0 failed, 1 skipped$`, report())
+  14 tests passed, 0 failed, 1 skipped$`, report())
 
 	// Only a Slurm that is linked with NVML records a GPU's use, so the figures are added to what sacct says.
 	r.Command("sacct", "#!/bin/sh\n/usr/bin/sacct \"$@\" | sed 's|^cpu=.*|&,gres/gpumem=256M,gres/gpuutil=7|'")
 	r.Plugstack("required gpu_cmode.so allow=mps")
-	r.N1.MPSFault("stay")
-	lines := report()
-	assert.Contains(t, lines, "the MPS daemon had to be killed")
-	assert.Contains(t, lines, "sacct for a busy GPU under mps: gres/gpumem=256M gres/gpuutil=7")
+	assert.Contains(t, report(), "sacct for a busy GPU under mps: gres/gpumem=256M gres/gpuutil=7")
 }

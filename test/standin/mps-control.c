@@ -1,7 +1,7 @@
 /*
  * A stand-in for nvidia-cuda-mps-control, with the real one's habits: it keeps the
  * descriptors and the blocked signals that it inherits, and cleans up after nothing.
- * /driver/mps may hold a fault: "fail" or "hang" at the start, or "stay" when told to quit.
+ * /driver/mps may hold a fault: "fail" or "hang" at the start, "stay" when told to quit, or "tire" after 50 clients.
  */
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -19,7 +19,7 @@ enum { MAX_PEERS = 256, CLIENTS_PER_GPU = 48 };
 static struct pollfd peers[MAX_PEERS];
 static pid_t clients[MAX_PEERS], server;
 static char server_gpus[2048];
-static int client_limit;
+static int client_limit, clients_so_far;
 static bool quitting;
 static time_t quit_by;
 
@@ -140,7 +140,7 @@ static void admit(int peer)
 	socklen_t size = sizeof(who);
 
 	start_server();
-	if (!server || speaks_another_protocol()) {
+	if (!server || speaks_another_protocol() || (++clients_so_far > 50 && has_fault("tire"))) {
 		dprintf(peers[peer].fd, "%d", MPS_CONNECTION_FAILED);
 	} else if (client_count() >= client_limit) {
 		dprintf(peers[peer].fd, "%d", MPS_MAX_CLIENTS_REACHED);

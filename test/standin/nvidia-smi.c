@@ -1,4 +1,4 @@
-/* A stand-in for "nvidia-smi --query-gpu=FIELD,... --format=csv,noheader" and "nvidia-smi -c MODE". */
+/* A stand-in for "nvidia-smi [-i LIST] --query-gpu=FIELD,... --format=csv,noheader" and "nvidia-smi [-i LIST] -c MODE". */
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <stdio.h>
 #include <string.h>
@@ -26,8 +26,15 @@ int main(int argc, char **argv)
 {
 	unsigned count = 0, shown = 0;
 	nvmlDevice_t device;
-	int sets = argc == 3 && !strcmp(argv[1], "-c");
+	char list[256] = "", index[16];
+	int sets;
 
+	if (argc > 2 && !strcmp(argv[1], "-i")) {
+		snprintf(list, sizeof(list), ",%s,", argv[2]);
+		argc -= 2;
+		argv += 2;
+	}
+	sets = argc == 3 && !strcmp(argv[1], "-c");
 	if (!sets && (argc != 3 || strncmp(argv[1], "--query-gpu=", 12) || strcmp(argv[2], "--format=csv,noheader"))) {
 		fprintf(stderr, "this stand-in knows only --query-gpu=uuid,compute_mode,name,driver_version --format=csv,noheader\n");
 		return 2;
@@ -37,7 +44,8 @@ int main(int argc, char **argv)
 	for (unsigned i = 0; i < count; i++) {
 		char fields[128];
 
-		if (nvmlDeviceGetHandleByIndex_v2(i, &device))
+		snprintf(index, sizeof(index), ",%u,", i);
+		if ((*list && !strstr(list, index)) || nvmlDeviceGetHandleByIndex_v2(i, &device))
 			continue;
 		shown++;
 		if (sets && nvmlDeviceSetComputeMode(device, argv[2][0] - '0'))
