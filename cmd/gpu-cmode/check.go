@@ -25,7 +25,7 @@ func (c *checker) fault(format string, args ...any) {
 	c.faults = append(c.faults, fmt.Errorf(format, args...))
 }
 
-// siteFault is a fault that plugstack.conf can cause, and so on every node at once.
+// siteFault is a fault that the shared configuration can cause, and so on every node at once.
 type siteFault struct{ error }
 
 func (c *checker) siteFault(format string, args ...any) {

@@ -93,14 +93,14 @@ func (h host) checkNoneIsMissing(gpus []cmode.Status) error {
 	return nil
 }
 
-// compareGPUs returns the first disagreement.
+// compareGPUs returns the first disagreement. Where Slurm accepts its files, that is a fault of the site, and drains no node.
 func (h host) compareGPUs(gpus []cmode.Status) error {
 	if err := h.checkNoneIsMissing(gpus); err != nil {
 		return err
 	}
 	files, detects, err := h.gpuFiles()
 	if err != nil {
-		return fmt.Errorf("cannot read gres.conf: %w", err)
+		return siteFault{fmt.Errorf("cannot read gres.conf: %w", err)}
 	}
 	var unlisted []string
 	for _, gpu := range gpus {
@@ -116,9 +116,9 @@ func (h host) compareGPUs(gpus []cmode.Status) error {
 	}
 	switch expected := h.expected(); {
 	case unlisted != nil:
-		return fmt.Errorf("gres.conf leaves out %s on %s: list every GPU with File=", strings.Join(unlisted, ", "), h.name)
+		return siteFault{fmt.Errorf("gres.conf leaves out %s on %s: list every GPU with File=", strings.Join(unlisted, ", "), h.name)}
 	case h.node.Listed && len(gpus) > expected:
-		return fmt.Errorf("%s has %d GPUs, but its Gres= gives %d: count them all", h.name, len(gpus), expected)
+		return siteFault{fmt.Errorf("%s has %d GPUs, but its Gres= gives %d: count them all", h.name, len(gpus), expected)}
 	case len(gpus) < expected:
 		warn("MIG is on, so the %d GPUs cannot be compared with the %d of Gres=", len(gpus), expected)
 	}

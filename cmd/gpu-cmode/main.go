@@ -15,8 +15,8 @@ const usage = `usage: gpu-cmode [--plugstack FILE] COMMAND
   reset            put each GPU into its job's mode, or else the site's default
   check [--node-only | --config-only]
                    say why jobs would fail or get the wrong mode; change nothing
-                   (--node-only: a fault of the shared plugstack.conf is a warning;
-                   --config-only: look at that file and the plugin, not at the GPUs)
+                   (--node-only: a fault of the shared configuration is a warning;
+                   --config-only: look at plugstack.conf and the plugin, not at the GPUs)
   enable [KEY=VALUE...]
                    add the plugin to plugstack.conf, or change these keys of its line;
                    KEY= takes a key out
