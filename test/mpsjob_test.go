@@ -80,7 +80,7 @@ func TestStepFromASecondTerminalIsGivenTheMPSDaemonButDoesNotHoldIt(t *testing.T
 		guest := r.Hold("alice", "b", srun+"--gres gpu:1 cuda-app hold b")
 		wider := r.Try(srun + "-n2 --gres gpu:2 bash -c 'echo ${CUDA_MPS_PIPE_DIRECTORY-none}'") // which would hide its second GPU
 		assert.Equal(t, lines("none", "none"), wider.Out)
-		assert.Regexp(t, "^n1: no MPS daemon of the job has all of this step's GPUs, .*--gres=gpu:1.*$", lines(rig.Messages(wider.Err)...))
+		assert.Regexp(t, "^n1: no MPS daemon of the job has all of this step's GPUs, .*--gres=gpu:1$", lines(rig.Messages(wider.Err)...))
 		r.Prints("CUDA_MPS_PIPE_DIRECTORY=/mine "+srun+"--gres gpu:1 printenv CUDA_MPS_PIPE_DIRECTORY", "/mine")
 		assert.Equal(t, starts, r.N1.Calls("nvmlInit"))
 		holder.Finish()
@@ -130,6 +130,11 @@ func TestMPSLogsGoWhereTheJobSaysAndStay(t *testing.T) {
 		rig.Messages(r.Batch("sbatch -w n1 --gres gpu:1 --gpu_cmode=mps", "CUDA_MPS_LOG_DIRECTORY=late srun true")))
 	assert.Empty(t, r.Batch("CUDA_MPS_LOG_DIRECTORY=$PWD/early sbatch -w n1 --gres gpu:1 --gpu_cmode=mps", "srun true"))
 
+	r.Write("job.sh", "#!/bin/sh\n#SBATCH --export=NONE --gres=gpu:1 --gpu_cmode=mps\ntrue")
+	r.OK(r.Example("docs/mps.md", "Logs"))
+	r.AllEnded()
+	r.Prints("ls logs/*/control.log | wc -l", "1")
+
 	r.N1.MPSFault("fail")
 	assert.Contains(t, lines(r.Refused("CUDA_MPS_LOG_DIRECTORY=failed"+srun+"true")...), "Failed to initialize")
 	r.Prints("tail -qn1 failed/*/control.log", "Failed to initialize")
@@ -163,7 +168,7 @@ func TestDeathOfAnMPSDaemonIsReportedAndItsCuresWork(t *testing.T) {
 	assert.Contains(t, check.Err, "warning: /dev/nvidia0: the MPS daemon of job "+job+" has died")
 	assert.Zero(t, r.N1.Root("pgrep -f 'mps-[s]erver'").Code, "the server may still be at work")
 
-	assert.Regexp(t, "has died, .*: wait until the job's other steps have ended, and then ask for shared$", lines(r.Refused(srun+"mps true")...))
+	assert.Regexp(t, "has died, .*: cancel the job's other steps, or wait until they have ended, and then ask for shared$", lines(r.Refused(srun+"mps true")...))
 	died := "n1: the MPS daemon of job " + job + " on /dev/nvidia0 has died"
 	assert.Contains(t, step.Finish().Err, died)
 	assert.Contains(t, r.N1.Log(), died)
@@ -178,7 +183,7 @@ func TestDeathOfAnMPSDaemonIsReportedAndItsCuresWork(t *testing.T) {
 	srun = "srun --overlap --jobid " + job + " --gpu_cmode=mps "
 	step = r.Hold("alice", "b", srun+"cuda-app hold b")
 	kill(r, r.N1.Daemons()...)
-	assert.Regexp(t, "has died, .*: wait until the job's other steps have ended$", lines(r.Refused(srun+"true")...))
+	assert.Regexp(t, "has died, .*: cancel the job's other steps, or wait until they have ended$", lines(r.Refused(srun+"true")...))
 	step.Finish()
 	assertServed(t, r.OK(srun+"cuda-app"), "n1-0", 1)
 	r.OK("scancel " + job)
@@ -206,7 +211,7 @@ func TestTaskWithAllOfItsMPSDaemonsGPUsSeesNumbers(t *testing.T) {
 		out := r.Batch("sbatch -w n1 -n2 --gres gpu:2 --gpu_cmode=mps", "./show; srun -n1 --gres gpu:2 ./show; srun --gpus-per-task=1 ./show")
 		assert.Equal(t, []string{"0,1 GPU-n1-1", "0,1 GPU-n1-1", "GPU-n1-1 GPU-n1-1", "GPU-n1-2 GPU-n1-2"}, slices.Sorted(strings.SplitSeq(out, "\n")))
 		r.Write("program", r.Read("show"))
-		cure := strings.TrimSpace(r.Example("docs/users.md", "UUIDs in CUDA_VISIBLE_DEVICES"))
+		cure := strings.TrimSpace(r.Example("docs/mps.md", "UUIDs in CUDA_VISIBLE_DEVICES"))
 		out = r.Batch("sbatch -w n1 -n5 --gres gpu:2 --gpu_cmode=mps", cure+" | sort")
 		assert.Equal(t, lines("0 GPU-n1-1", "0 GPU-n1-1", "0 GPU-n1-1", "1 GPU-n1-2", "1 GPU-n1-2"), out)
 		other.Finish()

@@ -65,12 +65,12 @@ func (all Holds) Pick(usable, granted []int, inherited string) (client *Client, 
 		switch {
 		case len(gpus) == 0:
 		case daemon.Died:
-			warning = "the job's MPS daemon has died, and CUDA may find its GPUs busy: wait until the job's other steps have ended, and then ask for shared"
+			warning = "the job's MPS daemon has died, and CUDA may find its GPUs busy: cancel the job's other steps, or wait until they have ended, and then ask for shared"
 		case servesAll || daemon.TasksPipes() == inherited || daemon.Pipes() == inherited:
 			return daemon.Client(gpus), ""
 		default:
 			warning = "no MPS daemon of the job has all of this step's GPUs, so CUDA will find some busy: " +
-				"take the GPUs of one daemon, as with --gres=gpu:1, or give --gpu_cmode=mps to sbatch"
+				"take the GPUs of one daemon, as with --gres=gpu:1"
 		}
 	}
 	return nil, warning

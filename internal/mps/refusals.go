@@ -48,9 +48,9 @@ func (d Held) Refusal(wantsMPS, servesAll bool) error {
 	const died = "the job's MPS daemon has died, and is not restarted under running tasks: "
 	switch {
 	case d.Died && d.BySteps && d.ByScript && wantsMPS:
-		return errors.New(died + "wait until the job's other steps have ended, and then ask for shared")
+		return errors.New(died + "cancel the job's other steps, or wait until they have ended, and then ask for shared")
 	case d.Died && d.BySteps:
-		return errors.New(died + "wait until the job's other steps have ended")
+		return errors.New(died + "cancel the job's other steps, or wait until they have ended")
 	case d.Died && wantsMPS:
 		return errors.New(died + "ask for shared, or submit the job again")
 	case d.Died:

@@ -67,7 +67,7 @@ func (k *Keeper) Release(steps []string) (deaths, failures []error) {
 		}
 		if died {
 			deaths = append(deaths, fmt.Errorf("the MPS daemon of job %d on %s has died, so programs that started since have not used MPS: "+
-				"its logs may say why, and are kept if the job sets %s", d.Job(), strings.Join(nvidia.Paths(d.Devices()), ", "), LogsVar))
+				"its logs may say why, and are kept if you export %s to the job when you submit it", d.Job(), strings.Join(nvidia.Paths(d.Devices()), ", "), LogsVar))
 		}
 	}
 	return deaths, failures

@@ -13,7 +13,10 @@ import (
 	"gpu_cmode/test/internal/rig"
 )
 
-const page = "docs/users.md"
+const (
+	page    = "docs/users.md"
+	mpsPage = "docs/mps.md"
+)
 
 // start returns a cluster with Python on every host, and a ./program that notes what it sees.
 func start(t *testing.T, conf ...string) *rig.Rig { return startWith(t, cluster.Options{Conf: conf}) }
@@ -117,7 +120,7 @@ func noteServer(r *rig.Rig, count string) {
 func TestMPIRanksOnEachNodeShareAnMPSServer(t *testing.T) {
 	r := start(t)
 	noteServer(r, "8")
-	assert.Empty(t, r.Batch("sbatch", r.Example(page, "MPI ranks under MPS")))
+	assert.Empty(t, r.Batch("sbatch", r.Example(mpsPage, "MPI ranks under MPS")))
 	lines := seen(r)
 	assert.Len(t, lines, 8)
 	assert.Regexp(t, `^GPU-n1-0 server \d+ GPU-n1-1 server \d+ GPU-n2-0 server \d+ GPU-n2-1 server \d+ $`, strings.Join(slices.Compact(lines), ""))
@@ -126,7 +129,7 @@ func TestMPIRanksOnEachNodeShareAnMPSServer(t *testing.T) {
 func TestSweepRunsSideBySideOnOneGPU(t *testing.T) {
 	r := start(t)
 	noteServer(r, "4")
-	assert.Empty(t, r.Batch("sbatch", r.Example(page, "A sweep of small trainings")))
+	assert.Empty(t, r.Batch("sbatch", r.Example(mpsPage, "A sweep of small trainings")))
 	assert.Regexp(t, `^(GPU-n1-0 server \d+ --seed [1-4]){4}$`, strings.Join(seen(r), ""))
 	assert.Equal(t, "1", r.OK("cut -d' ' -f3 seen | sort -u | wc -l"))
 }
@@ -134,14 +137,14 @@ func TestSweepRunsSideBySideOnOneGPU(t *testing.T) {
 func TestSweepSpreadsOverTwoGPUs(t *testing.T) {
 	r := start(t)
 	noteServer(r, "4")
-	assert.Empty(t, r.Batch("sbatch", r.Example(page, "A sweep over two GPUs")))
+	assert.Empty(t, r.Batch("sbatch", r.Example(mpsPage, "A sweep over two GPUs")))
 	assert.Regexp(t, `^(GPU-n1-0 server \d+ --seed [24]){2}(GPU-n1-1 server \d+ --seed [13]){2}$`, strings.Join(seen(r), ""))
 }
 
 func TestEachElementOfAnArrayPacksItsGPU(t *testing.T) {
 	r := start(t)
 	noteServer(r, "6")
-	r.Write("job.sh", r.Example(page, "A job array of packed GPUs"))
+	r.Write("job.sh", r.Example(mpsPage, "A job array of packed GPUs"))
 	r.OK("sbatch job.sh")
 	assert.Len(t, seen(r), 6)
 	r.Prints("cut -d' ' -f5 seen | sort | xargs; grep server seen | cut -d' ' -f1,3 | sort | uniq -c | awk '{print $1}'; cat slurm-*.out", "0 1 2 3 4 5", "3", "3")
