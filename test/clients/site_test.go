@@ -1,6 +1,9 @@
 package clients
 
 import (
+	"os"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -31,21 +34,47 @@ func withAccounting(t *testing.T, options cluster.Options) cluster.Options {
 	return options
 }
 
+// rowFor returns the cause in the first row of the manual's table whose text a log has.
+func rowFor(t *testing.T, log string) string {
+	text, err := os.ReadFile(operating)
+	require.NoError(t, err)
+	_, table, _ := strings.Cut(string(text), "| the log has |")
+	table, _, _ = strings.Cut(table, "\n\n")
+	for _, row := range strings.Split(table, "\n")[2:] {
+		cells := strings.Split(row, "|")
+		quoted := regexp.MustCompile("`(.*?)`").FindAllStringSubmatch(cells[1], -1)
+		if quoted == nil || slices.ContainsFunc(quoted, func(q []string) bool { return strings.Contains(log, q[1]) }) {
+			return strings.TrimSpace(cells[2])
+		}
+	}
+	return ""
+}
+
 func TestTicketForABusyDeviceLeadsToItsCause(t *testing.T) {
-	r := rig.Own(t, withAccounting(t, cluster.Options{}))
+	r := rig.Own(t, withAccounting(t, cluster.Options{Plugin: "allow=shared,exclusive,prohibited,mps partition_default=exclusive:Viz"}))
 	r.StartSSH()
 	r.Admin(r.N1, "mkdir -p /var/log/slurm; ln -s /cluster/n1/log /var/log/slurm/slurmd.log")
-	for option, want := range map[string]string{
-		"":                       `^n1\|$`,
-		"--gpu_cmode=exclusive":  `(?s)^n1\|gpu_cmode=exclusive\n.*request=exclusive result=exclusive`,
-		"--gpu_cmode=prohibited": `(?s)^n1\|gpu_cmode=prohibited\n.*request=prohibited result=prohibited`,
+	const two = "cuda-app cuda-app"
+	for _, c := range []struct{ options, script, fault, cause, comment string }{
+		{"", two, "", "asked for nothing", ""},
+		{"--gpu_cmode=exclusive", two, "", "asked for that mode", "gpu_cmode=exclusive"},
+		{"--gpu_cmode=prohibited", two, "", "asked for that mode", "gpu_cmode=prohibited"},
+		{"-p Viz", two, "", "asked for that mode", ""},
+		{"--array=1-2%1", "[ $SLURM_ARRAY_TASK_ID = 2 ] || srun --gpu_cmode=exclusive " + two, "", "asked for that mode", ""},
+		{"--gpu_cmode=mps", "env -u CUDA_MPS_PIPE_DIRECTORY " + two, "", "no MPS client", "gpu_cmode=mps"},
+		{"", "srun --gpu_cmode=shared true; " + two, "", "outside those steps", ""},
+		{"", "SLURM_GPU_CMODE=shraed srun true; " + two, "", "typo", ""},
+		{"", "srun --gpu_cmode=shared true; " + two, "nvmlDeviceSetComputeMode 0 error 999", "was refused", ""},
 	} {
-		job := r.OK("sbatch --parsable -o out -w n1 --gres gpu:1 " + option + " --wrap 'cuda-app cuda-app'")
-		r.Ended(job)
-		require.Contains(t, r.Read("out"), "CUDA error 46")
+		r.N1.Faults(c.fault)
+		job := r.OK("sbatch --parsable -o out.%A.%a -w n1 --gres gpu:1 " + c.options + " --wrap '" + c.script + "'")
+		r.AllEnded()
+		require.Contains(t, r.Run("cat out."+job+".*").Out, "CUDA error 46")
 		r.Until("sacct has the job", func() bool { return strings.Contains(r.Run("sacct -Xno state -j "+job).Out, "FAILED") })
 		steps := strings.NewReplacer("4211", job, "node17", "n1").Replace(r.Example(operating, `"Job 4211 said the device is busy"`))
-		assert.Regexp(t, want, r.Login.Root(steps).Out)
+		out := r.Login.Root(steps).Out
+		assert.Regexp(t, `^`+job+`\S*\|n1\|`+c.comment+`(\n|$)`, out)
+		assert.Contains(t, rowFor(t, out), c.cause, "%v\n%s", c, out)
 	}
 }
 
