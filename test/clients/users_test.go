@@ -31,7 +31,7 @@ func TestTwoJupyterKernelsShareOneGPU(t *testing.T) {
 	r.Write(".ipython/profile_default/startup/gpu.py", `import os; os.system("cuda-app hold kernel >>seen &")`)
 	r.Write("job.sh", r.Example(page, "Jupyter"))
 	job := r.OK("PATH=$PATH:" + os.Getenv("TEST_PYTHON") + "/bin JUPYTER_TOKEN=test sbatch --parsable job.sh")
-	const newKernel = "curl --silent --fail -X POST 'http://n1:8888/api/kernels?token=test'"
+	const newKernel = "curl --silent --fail -X POST 'http://127.0.0.1:8888/api/kernels?token=test'"
 	for range 2 {
 		r.Until("Jupyter starts a kernel", func() bool { return r.Run(newKernel).Code == 0 })
 	}
