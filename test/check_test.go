@@ -225,6 +225,7 @@ func TestHealthCheckRepairsFirstAndDrainsOnlyIfThatFails(t *testing.T) {
 		Commands: map[string]string{"health": "#!/bin/sh\nexec /kit/gpu-cmode-health"}})
 	r.N1.SetModes("EPEE")
 	r.Until("the GPU is repaired", func() bool { return r.N1.Modes() == "EEEE" })
+	r.Until("that check has ended", func() bool { return r.N1.Root("pgrep -f '[h]ealth'").Code == 1 })
 	assert.Equal(t, "idle idle", r.NodeStates())
 
 	r.N1.Faults("nvmlDeviceSetComputeMode 1 error 999")
@@ -233,7 +234,7 @@ func TestHealthCheckRepairsFirstAndDrainsOnlyIfThatFails(t *testing.T) {
 	assert.Contains(t, r.OK("scontrol show node n1 | grep Reason | tr -d :"), "/dev/nvidia1 nvmlDeviceSetComputeMode Unknown Error")
 	r.Command("health", "#!/bin/sh\n")
 	r.N1.ResetDriver()
-	r.Until("the last check has ended", func() bool { return r.N1.Root("pgrep health").Code == 1 })
+	r.Until("the last check has ended", func() bool { return r.N1.Root("pgrep -f '[h]ealth'").Code == 1 })
 	r.Admin(r.Login, "scontrol update node=n1 state=resume")
 	restartSlurmd(t, r) // or the node would count as silent until Slurm's next ping
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -18,7 +19,7 @@ import (
 func slurmdsGPUs(output string) (count int, files []string) {
 	indices := map[string]bool{}
 	for _, match := range regexp.MustCompile(`Name=gpu .*Index=(\d+) .*File=(\S+)`).FindAllStringSubmatch(output, -1) {
-		indices[match[1]], files = true, append(files, match[2])
+		indices[match[1]], files = true, append(files, strings.Split(match[2], ",")...)
 	}
 	return len(indices), files
 }
@@ -27,6 +28,11 @@ func TestWeFindTheSameGPUsInSlurmsFilesAsSlurmd(t *testing.T) {
 	r := rig.Own(t, cluster.Options{})
 	r.Admin(r.N1, "mkdir /dev/dri; for n in 0 1 2 3; do mknod /dev/dri/card$n c 61 $n; ln -s nvidia$n /dev/gpu$n; done")
 	const plain, typed = "Name=gpu File=/dev/nvidia[0-3]", "Name=gpu Type=a File=/dev/nvidia[0-1]\nName=gpu Type=2080ti File=/dev/nvidia[2-3]"
+	withoutCgroups := "" // or a second slurmd would set them up, even for -G
+	if cluster.Slurm() >= 2411 {
+		withoutCgroups = "cd /site; echo CgroupPlugin=disabled >cgroup.conf; sed -i '/^Proctrack\\|^TaskPlugin\\|^PrologFlags/d' slurm.conf; " +
+			"echo ProctrackType=proctrack/linuxproc >>slurm.conf; "
+	}
 	each := func(format string) (text string) {
 		for n := range 4 {
 			text += fmt.Sprintf(format+"\n", n)
@@ -57,7 +63,7 @@ func TestWeFindTheSameGPUsInSlurmsFilesAsSlurmd(t *testing.T) {
 		r.Write("gres", c.gres+"\n")
 		const change = "sed -i '/^NodeName\\|^GresTypes/d' slurm.conf; cat /cluster/home/nodes >>slurm.conf; cp /cluster/home/gres gres.conf"
 		check := inCopy(r.N1, change, "check")
-		slurmd := r.N1.Root("SLURM_CONF=/site/slurm.conf slurmd -G 2>&1").Out
+		slurmd := r.N1.Root(withoutCgroups + "SLURM_CONF=/site/slurm.conf slurmd -G 2>&1").Out
 		count, files := slurmdsGPUs(slurmd)
 		require.Positive(t, count, "%v\n%s", c, slurmd)
 
