@@ -223,9 +223,10 @@ func TestResetFailsWhileSlurmsGPUsAreNotThere(t *testing.T) {
 func TestHealthCheckRepairsFirstAndDrainsOnlyIfThatFails(t *testing.T) {
 	r := rig.Own(t, cluster.Options{Conf: []string{"HealthCheckProgram=/cluster/bin/health", fmt.Sprint("HealthCheckInterval=", 2*cluster.Slowness())},
 		Commands: map[string]string{"health": "#!/bin/sh\nexec /kit/gpu-cmode-health"}})
+	noCheckRuns := func() bool { return r.N1.Root("pgrep -f '[h]ealth'").Code == 1 }
 	r.N1.SetModes("EPEE")
 	r.Until("the GPU is repaired", func() bool { return r.N1.Modes() == "EEEE" })
-	r.Until("that check has ended", func() bool { return r.N1.Root("pgrep -f '[h]ealth'").Code == 1 })
+	r.Until("that check has ended", noCheckRuns)
 	assert.Equal(t, "idle idle", r.NodeStates())
 
 	r.N1.Faults("nvmlDeviceSetComputeMode 1 error 999")
@@ -234,7 +235,7 @@ func TestHealthCheckRepairsFirstAndDrainsOnlyIfThatFails(t *testing.T) {
 	assert.Contains(t, r.OK("scontrol show node n1 | grep Reason | tr -d :"), "/dev/nvidia1 nvmlDeviceSetComputeMode Unknown Error")
 	r.Command("health", "#!/bin/sh\n")
 	r.N1.ResetDriver()
-	r.Until("the last check has ended", func() bool { return r.N1.Root("pgrep -f '[h]ealth'").Code == 1 })
+	r.Until("the last check has ended", noCheckRuns)
 	r.Admin(r.Login, "scontrol update node=n1 state=resume")
 	restartSlurmd(t, r) // or the node would count as silent until Slurm's next ping
 }

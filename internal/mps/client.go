@@ -65,7 +65,7 @@ func (all Holds) Pick(usable, granted []int, inherited string) (client *Client, 
 		switch {
 		case len(gpus) == 0:
 		case daemon.Died:
-			warning = "the job's MPS daemon has died, and CUDA may find its GPUs busy: cancel the job's other steps, or wait until they have ended, and then ask for shared"
+			warning = "the job's MPS daemon has died, and CUDA may find its GPUs busy: " + endOtherSteps + ", and then ask for shared"
 		case servesAll || daemon.TasksPipes() == inherited || daemon.Pipes() == inherited:
 			return daemon.Client(gpus), ""
 		default:

@@ -42,15 +42,18 @@ func CheckNode(node slurmconf.Node) error {
 	return nil
 }
 
+// endOtherSteps is what frees the GPUs of a daemon that has died.
+const endOtherSteps = "cancel the job's other steps, or wait until they have ended"
+
 // Refusal returns why a step with a request cannot have one of the daemon's GPUs, or nil. A daemon that
 // has died is not replaced while any step holds it, since its server may still be at work for that step.
 func (d Held) Refusal(wantsMPS, servesAll bool) error {
 	const died = "the job's MPS daemon has died, and is not restarted under running tasks: "
 	switch {
 	case d.Died && d.BySteps && d.ByScript && wantsMPS:
-		return errors.New(died + "cancel the job's other steps, or wait until they have ended, and then ask for shared")
+		return errors.New(died + endOtherSteps + ", and then ask for shared")
 	case d.Died && d.BySteps:
-		return errors.New(died + "cancel the job's other steps, or wait until they have ended")
+		return errors.New(died + endOtherSteps)
 	case d.Died && wantsMPS:
 		return errors.New(died + "ask for shared, or submit the job again")
 	case d.Died:

@@ -1,7 +1,6 @@
 package clients
 
 import (
-	"os"
 	"regexp"
 	"slices"
 	"strings"
@@ -36,9 +35,7 @@ func withAccounting(t *testing.T, options cluster.Options) cluster.Options {
 
 // rowFor returns the cause in the first row of the manual's table whose text a log has.
 func rowFor(t *testing.T, log string) string {
-	text, err := os.ReadFile(operating)
-	require.NoError(t, err)
-	_, table, _ := strings.Cut(string(text), "| the log has |")
+	_, table, _ := strings.Cut(rig.Page(t, operating), "| the log has |")
 	table, _, _ = strings.Cut(table, "\n\n")
 	for _, row := range strings.Split(table, "\n")[2:] {
 		cells := strings.Split(row, "|")

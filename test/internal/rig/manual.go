@@ -19,14 +19,20 @@ func Example(t *testing.T, page, heading string) string {
 	if err := cluster.Available(); err != nil {
 		t.Skip(err)
 	}
+	_, section, _ := strings.Cut(Page(t, page), "# "+heading+"\n")
+	parts := strings.SplitN(section, "```", 3)
+	require.Len(t, parts, 3, "%s has no example under %q", page, heading)
+	_, code, _ := strings.Cut(parts[1], "\n")
+	return code
+}
+
+// Page returns the text of a page of the manual.
+func Page(t *testing.T, page string) string {
+	t.Helper()
 	text, err := os.ReadFile(page)
 	if err != nil { // a guest has no checkout
 		text, err = os.ReadFile(os.Getenv("TEST_KIT") + "/" + page)
 	}
 	require.NoError(t, err)
-	_, section, _ := strings.Cut(string(text), "# "+heading+"\n")
-	parts := strings.SplitN(section, "```", 3)
-	require.Len(t, parts, 3, "%s has no example under %q", page, heading)
-	_, code, _ := strings.Cut(parts[1], "\n")
-	return code
+	return string(text)
 }
