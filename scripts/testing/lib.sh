@@ -150,7 +150,7 @@ build_kit() {
 }
 
 # The last version that sites may run. Its jobs must run through an upgrade to this one.
-released=f0574ee
+released=b0d0bef
 
 # unpack_released FOLDER puts that version's source into FOLDER.
 unpack_released() {
@@ -159,25 +159,28 @@ unpack_released() {
 	git archive $released | tar -x -C "$1"
 }
 
-# build_released puts that version's plugin into $build.
+# build_released puts that version's plugin and command into $build.
 build_released() {
 	local tree=$build/released
-	[ ! -e "$build/released.so" ] || return 0
+	[ "$(cat "$build/released-commit" 2>/dev/null)" != $released ] || return 0
 	unpack_released "$tree"
-	make --no-print-directory -s -C "$tree" VERSION=$released CPPFLAGS="-I$root/opt/include" build/gpu_cmode.so
-	mv "$tree/build/gpu_cmode.so" "$build/released.so"
-	chmod a+rx "$build/released.so"
+	make --no-print-directory -s -C "$tree" CPPFLAGS="-I$root/opt/include" build/gpu_cmode.so build/gpu-cmode
+	install "$tree/build/gpu_cmode.so" "$build/released.so"
+	install "$tree/build/gpu-cmode" "$build/released-gpu-cmode"
 	rm -r "$tree"
+	echo $released >"$build/released-commit"
 }
 
 # build_released_packages puts that version's packages into $build/released-packages.
 build_released_packages() {
 	local tree=$build/released
-	[ ! -d "$build/released-packages" ] || return 0
+	[ "$(cat "$build/released-packages/commit" 2>/dev/null)" != $released ] || return 0
+	rm -rf "$build/released-packages"
 	unpack_released "$tree"
 	make --no-print-directory -s -C "$tree" CPPFLAGS="-I$root/opt/include" deb rpm
 	install -Dm 644 -t "$build/released-packages" "$tree"/build/*.deb "$tree"/build/*.rpm
 	rm -r "$tree"
+	echo $released >"$build/released-packages/commit"
 }
 
 # run_isolated PROGRAM [ARGUMENT...] runs a program that starts test clusters.

@@ -9,6 +9,7 @@
  *   wake     if present, the milliseconds that a GPU takes to wake when no process has it open
  *   open.N   a process has /dev/nvidiaN open while it holds a shared lock on this
  *   calls    a log: program, process id, function, device number
+ *   changes  a log of each mode that was set: device number, mode, and the caller's command line
  */
 #define _GNU_SOURCE
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
@@ -259,6 +260,19 @@ static bool is_the_machines_root(void)
 	return geteuid() == 0 && !stat("/proc/self/ns/user", &users) && users.st_ino == 0xeffffffd;
 }
 
+static void log_change(int minor, char digit)
+{
+	int own = open("/proc/self/cmdline", O_RDONLY | O_CLOEXEC), log = open(DIR "changes", O_WRONLY | O_APPEND | O_CLOEXEC);
+	char words[512] = "";
+	ssize_t size = read(own, words, sizeof(words) - 1);
+
+	for (ssize_t i = 0; i < size; i++)
+		words[i] = words[i] < ' ' ? ' ' : words[i];
+	dprintf(log, "%d %c %s\n", minor, digit, words);
+	close(own);
+	close(log);
+}
+
 nvmlReturn_t nvmlDeviceSetComputeMode(nvmlDevice_t device, nvmlComputeMode_t mode)
 {
 	char digit = '0' + mode;
@@ -270,6 +284,7 @@ nvmlReturn_t nvmlDeviceSetComputeMode(nvmlDevice_t device, nvmlComputeMode_t mod
 		return NVML_ERROR_NO_PERMISSION;
 	if (gpu_of(device)->mig || mode == NVML_COMPUTEMODE_EXCLUSIVE_THREAD)
 		return NVML_ERROR_NOT_SUPPORTED;
+	log_change(gpu_of(device)->minor, digit);
 	fd = open_mode(device, O_WRONLY);
 	ok = write(fd, &digit, 1) == 1;
 	close(fd);

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 )
@@ -91,6 +92,34 @@ func (h *Host) Calls(function string) int {
 	return count
 }
 
+// Change is a mode that the driver has set.
+type Change struct {
+	Device int
+	Mode   byte   // as in Modes
+	By     string // the start of the caller's command line
+}
+
+// Changes returns the driver's log of them.
+func (h *Host) Changes() (changes []Change) {
+	log, err := os.ReadFile(h.driverFile("changes"))
+	must(err)
+	for line := range strings.Lines(string(log)) {
+		words := strings.SplitN(strings.TrimSpace(line), " ", 3)
+		device, _ := strconv.Atoi(words[0])
+		changes = append(changes, Change{device, modeDigits[words[1][0]-'0'], words[2]})
+	}
+	return changes
+}
+
+// ChangedDevices returns the device numbers in that log, in order and without repeats.
+func (h *Host) ChangedDevices() (devices []int) {
+	for _, change := range h.Changes() {
+		devices = append(devices, change.Device)
+	}
+	slices.Sort(devices)
+	return slices.Compact(devices)
+}
+
 // WorkerVerbs returns the verb of each worker so far, once /etc/ld.so.preload names /kit/spy.so.
 func (h *Host) WorkerVerbs() []string {
 	log, err := os.ReadFile(h.driverFile("workers"))
@@ -110,6 +139,7 @@ func (h *Host) ResetDriver() {
 	h.SetModes(strings.Repeat("E", len(h.cluster.Options.Devices)))
 	writeFile(h.driverFile("gpus"), h.cluster.Options.gpuList(h.Name), 0o644)
 	writeFile(h.driverFile("calls"), "", 0o666)
+	writeFile(h.driverFile("changes"), "", 0o644)
 	writeFile(h.driverFile("workers"), "", 0o666)
 	for _, device := range h.cluster.Options.Devices {
 		writeFile(h.driverFile(fmt.Sprint("open.", device)), "", 0o644)
