@@ -158,3 +158,12 @@ func TestEachChangeAndEachRequestIsOneLineInSlurmdsLog(t *testing.T) {
 	search := strings.Replace(r.Example("docs/operating.md", "Who used which mode"), "/var/log/slurm/slurmd.log", "/cluster/n1/log", 1)
 	assert.Contains(t, r.Admin(r.N1, search), "job "+failed+" step batch (alice): request=shared result=failed gpus=none")
 }
+
+func TestAnotherOptionsValueIsNoRequest(t *testing.T) {
+	r := rig.Usual(t)
+	const sbatch = "sbatch -w n1 --gres gpu:1"
+	for _, directive := range []string{`--comment "--gpu_cmode=prohibited"`, "-J --gpu_cmode=prohibited", "--comm\n#SBATCH --gpu-cmode=prohibited"} {
+		assert.Equal(t, exclusive, r.Batch(sbatch, "#SBATCH "+directive+"\n$Q"), directive)
+	}
+	assert.Empty(t, r.N1.Changes())
+}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -94,19 +95,35 @@ func splitWords(line string) (words []string) {
 	return words
 }
 
+// textOptions are the options of sbatch whose value can be any text. For the others, sbatch refuses a value such as "--gpu_cmode=shared".
+var textOptions = strings.Fields(`--account --batch --bb --bbf --chdir --cluster-constraint --comment --constraint --container --container-id
+	--error --export --export-file --extra --input --job-name --mail-user --mcs-label --network --output --prefer --qos --wckey --wrap`)
+
+// takesText reports whether the next word is this option's value. In "-HJ", the last letter decides.
+func takesText(word string) bool {
+	if letters, isShort := strings.CutPrefix(word, "-"); isShort && !strings.HasPrefix(letters, "-") {
+		letters = strings.TrimLeft(letters, "HOQsvW")
+		return len(letters) == 1 && strings.ContainsAny(letters, "ACDeiJoq")
+	}
+	return len(word) > len("--") && slices.ContainsFunc(textOptions, func(full string) bool { return strings.HasPrefix(full, word) })
+}
+
 // optionIn returns the last value of the option, which sbatch lets a user shorten.
 func optionIn(words []string) (value *string, err error) {
 	laterComponent := false
-	for i, word := range words {
+	for i := 0; i < len(words); i++ {
+		word := words[i]
 		name, text, hasValue := strings.Cut(word, "=")
 		isShort := func(full, shortest string) bool { return strings.HasPrefix(full, name) && len(name) >= len(shortest) }
 		switch {
 		case strings.EqualFold(word, "hetjob"), strings.EqualFold(word, "packjob"):
 			laterComponent = true
-		case !isShort("--gpu_cmode", "--gpu_") && !isShort("--gpu-cmode", "--gpu-c"):
-		default:
+		case takesText(word):
+			i++
+		case isShort("--gpu_cmode", "--gpu_"), isShort("--gpu-cmode", "--gpu-c"):
 			if !hasValue && i+1 < len(words) {
-				text = words[i+1]
+				i++
+				text = words[i]
 			}
 			if laterComponent && (value == nil || !strings.EqualFold(*value, text)) {
 				return nil, errFirstComponent
