@@ -85,3 +85,18 @@ func TestEmptyDirectoryOfAKilledHelperIsRemoved(t *testing.T) {
 	require.NoError(t, d.Stop(time.Minute, n.NvidiaPath, n.Log))
 	assert.NoDirExists(t, d.Folder)
 }
+
+func TestUsersFilesAreNeverRemovedWithRootsRights(t *testing.T) {
+	const invalid = 1<<32 - 1 // the kernel takes no such id, and does not say so
+	for _, user := range []User{{UID: invalid, GID: 54321}, {UID: 54321, GID: invalid}} {
+		n := newNode(t)
+		n.shell("cd " + n.root + "; mkdir -m 770 pipes; touch pipes/precious")
+		dir, err := os.Open(n.root)
+		require.NoError(t, err)
+		done := make(chan error)
+		go func() { done <- Daemon{User: user}.emptyAsUser(int(dir.Fd()), "pipes") }()
+		assert.ErrorContains(t, <-done, "cannot act as")
+		assert.FileExists(t, n.root+"/pipes/precious")
+		require.NoError(t, dir.Close())
+	}
+}

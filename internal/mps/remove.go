@@ -3,6 +3,7 @@ package mps
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"os"
 	"runtime"
 
@@ -39,11 +40,13 @@ func (d Daemon) emptyAsUser(parent int, names ...string) (first error) {
 	if _, _, errno := unix.RawSyscall(unix.SYS_SETGROUPS, 0, 0, 0); errno != 0 {
 		return errno
 	}
-	if err := unix.Setfsgid(int(d.GID)); err != nil {
-		return err
-	}
-	if err := unix.Setfsuid(int(d.UID)); err != nil {
-		return err
+	// These calls report no failure. Given -1, they change nothing and return the id that is in force.
+	_ = unix.Setfsgid(int(d.GID))
+	_ = unix.Setfsuid(int(d.UID))
+	gid, _ := unix.SetfsgidRetGid(-1)
+	uid, _ := unix.SetfsuidRetUid(-1)
+	if uint32(uid) != d.UID || uint32(gid) != d.GID {
+		return fmt.Errorf("cannot act as uid %d and gid %d", d.UID, d.GID)
 	}
 	for _, name := range names {
 		err := empty(parent, name)
