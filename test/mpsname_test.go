@@ -66,3 +66,19 @@ func TestPromiseMPSWorksWhereTheUserOwnsDevShm(t *testing.T) {
 		assert.Empty(t, r.Admin(r.N1, "ls -A /run/usershm."+job))
 	}
 }
+
+func TestStepThatHoldsNoDaemonNeverReachesAnotherGPU(t *testing.T) {
+	forEachFencing(t, cluster.Options{Plugin: allowMPS}, func(t *testing.T, r *rig.Rig) {
+		neighbour := r.Hold("bob", "other", "srun -w n1 --gres gpu:1 hold other")
+		job := allocate(r, "-w n1 -n4 --gres gpu:2")
+		srun := "srun -n1 --exact --gres gpu:1 --jobid " + job
+		first := r.Hold("alice", "a", srun+" --gpu_cmode=mps hold a")
+		terminal := r.Hold("alice", "b", srun+" --overlap bash -c 'cuda-app; hold b; cuda-app'")
+		first.Finish()
+		r.Hold("alice", "c", srun+" hold c") // so that the next step gets the job's other GPU
+		r.Hold("alice", "d", srun+" --gpu_cmode=mps hold d")
+		assert.Regexp(t, `^GPU-n1-1 server \d+\nGPU-n1-1 direct$`, terminal.Finish().Out)
+		r.OK("scancel " + job)
+		neighbour.Finish()
+	})
+}

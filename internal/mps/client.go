@@ -37,6 +37,17 @@ func (d Daemon) Client(gpus []nvidia.GPU) *Client {
 	return c
 }
 
+// guest is Client for a task that does not hold the daemon, and so may outlive it. Another daemon can then take
+// the job's name. And with no daemon and no fence, a number counts among all the GPUs of the node.
+func (d Daemon) guest(gpus []nvidia.GPU) *Client {
+	c := d.Client(gpus)
+	c.Pipes = d.Pipes()
+	if d.Unfenced && slices.ContainsFunc(gpus, func(gpu nvidia.GPU) bool { return gpu.Index >= len(gpus) }) {
+		c.Visible = uuids(gpus)
+	}
+	return c
+}
+
 func uuids(gpus []nvidia.GPU) string {
 	var names []string
 	for _, gpu := range gpus {
@@ -67,7 +78,7 @@ func (all Holds) Pick(usable, granted []int, inherited string) (client *Client, 
 		case daemon.Died:
 			warning = "the job's MPS daemon has died, and CUDA may find its GPUs busy: " + endOtherSteps + ", and then ask for shared"
 		case servesAll || daemon.TasksPipes() == inherited || daemon.Pipes() == inherited:
-			return daemon.Client(gpus), ""
+			return daemon.guest(gpus), ""
 		default:
 			warning = "no MPS daemon of the job has all of this step's GPUs, so CUDA will find some busy: " +
 				"take the GPUs of one daemon, as with --gres=gpu:1"

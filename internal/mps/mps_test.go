@@ -104,6 +104,13 @@ func TestTaskSeesUUIDsOnlyIfItHasPartOfItsDaemonsGPUs(t *testing.T) {
 	assert.Equal(t, "GPU-d", d.Client(d.GPUs[1:]).Visible)
 }
 
+func TestTaskThatMayOutliveItsDaemonSeesUUIDsWhereNumbersWouldThenNameOtherGPUs(t *testing.T) {
+	d := Daemon{Unfenced: true, GPUs: []nvidia.GPU{{Index: 0, UUID: "GPU-a"}, {Index: 1, UUID: "GPU-b"}}}
+	assert.Equal(t, "0,1", d.guest(d.GPUs).Visible)
+	d.GPUs[1].Index = 2
+	assert.Equal(t, "GPU-a,GPU-b", d.guest(d.GPUs).Visible)
+}
+
 func TestFilesOfTheLastVersionOpenWhole(t *testing.T) {
 	const samples = "../../cmode/testdata/format1-full/"
 	contents := map[string]rundir.Content{samples + "failed2": &failedStarts{}}
@@ -141,7 +148,8 @@ func TestTaskWithoutARequestGetsADaemonOrAWarning(t *testing.T) {
 		"the second is its own": {Holds{first, second}, []int{1}, "", second.Pipes(), "^$"},
 		"none is on its GPU":    {Holds{first}, []int{1}, "", "", "^$"},
 		"each has some":         {Holds{first, second}, []int{0, 1}, "", "", "--gres=gpu:1"},
-		"it has inherited one":  {Holds{second, first}, []int{0, 1}, "/dev/shm/gpu_cmode.7", "/dev/shm/gpu_cmode.7", "^$"},
+		"it has inherited one":  {Holds{second, first}, []int{0, 1}, "/dev/shm/gpu_cmode.7", first.Pipes(), "^$"},
+		"never the job's name":  {Holds{first}, []int{0}, "", first.Pipes(), "^$"},
 		"it has died":           {Holds{dead}, []int{0}, "", "", "has died"},
 	} {
 		client, warning := c.daemons.Pick(c.usable, c.usable, c.inherited)
