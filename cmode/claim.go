@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
@@ -98,6 +99,22 @@ func (n *Node) loadOrBegin(gpu nvidia.GPU, req stepRequest) (*record, error) {
 		r.Index = &gpu.Index
 	}
 	return r, nil
+}
+
+// jobHolds reports whether another step of the job holds each of a task's GPUs in the requested mode.
+// It needs no driver, so a user can still get a shell in a job that has lost a GPU.
+func (n *Node) jobHolds(req stepRequest, facts fence.Facts, task fence.Fence) bool {
+	isJobs := func(c claim) bool { return c.Job == req.step.Job && c.ID != req.step.ID && c.request() == req.Request }
+	held := 0
+	for _, device := range task.Usable {
+		r, _ := n.records.load(device)
+		live, _ := n.steps.split(r)
+		// A dead claim counts for the mode, since its restore may have failed.
+		if slices.ContainsFunc(live, isJobs) && r.wanted(r.Claims) == req.Mode && facts.Includes(device, likelyIndex(facts.Worker, device, r), false) {
+			held++
+		}
+	}
+	return held > 0 && held >= min(len(task.Usable), len(facts.Granted)) && n.dir.Check() == nil
 }
 
 // verifyUnchanged handles GPUs that we may not change. They must be in the mode already.

@@ -239,15 +239,16 @@ func TestStepThatDiesDuringAChangeIsNotForgotten(t *testing.T) {
 
 func TestJobWideModeComesFromThePrologsNote(t *testing.T) {
 	h := newHost(t, "", 0, 1)
-	job := h.begin(1, cmode.ExternStep)
+	h.slurm.Gres = "gpu"
+	job, gpus := h.begin(1, cmode.ExternStep), "1"
 	noted, err := h.node().Notes.Read(1)
 	require.NoError(t, err)
 	assert.Zero(t, noted)
 
-	require.NoError(t, h.node().Notes.Write(1, cmode.Noted{Kind: cmode.JobNote, Request: config.Request{Mode: nvidia.Shared}, GPUs: "1"}))
+	require.NoError(t, h.node().Notes.Write(1, cmode.Noted{Kind: cmode.JobNote, Request: config.Request{Mode: nvidia.Shared}, GPUs: &gpus}))
 	noted, err = h.node().Notes.Read(1)
 	require.NoError(t, err)
-	require.NoError(t, job.launch(h.node(1), noted.Grant(), noted.Request)[0].Err)
+	require.NoError(t, job.launchWith(h.node(1), ofJob(*noted.GPUs), cmode.Ask{Request: noted.Request, JobWide: true})[0].Err)
 	assert.Equal(t, "ES", h.modes())
 
 	require.NoError(t, os.WriteFile(h.path("job1"), []byte(`{"version":1,"mode":"odd"}`), 0o600))

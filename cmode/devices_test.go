@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -167,7 +168,7 @@ func TestStepThatInheritsItsJobsModeYieldsToEveryOtherStep(t *testing.T) {
 	h.slurm = slurmconf.Node{Gres: "gpu"}
 	jobs := cmode.Ask{Request: config.Request{Mode: nvidia.Shared}, Source: cmode.FromJob}
 	first, strong, second := h.begin(1, 0), h.begin(1, 1), h.begin(1, 2)
-	noList := cmode.Grant{OfJob: func() (string, error) { return "0", nil }}
+	noList := ofJob("0")
 	require.NoError(t, first.launchWith(h.node(), noList, jobs)[0].Err)
 	assert.Equal(t, "S", h.modes())
 	require.NoError(t, strong.claim(nvidia.Prohibited, 0))
@@ -203,9 +204,57 @@ func TestStepThatHasTurnedItsJobsGPUsDownRunsWhateverTheDriverDoes(t *testing.T)
 	defer s.die()
 	inherited := cmode.Ask{Request: config.Request{Mode: nvidia.Shared}, Source: cmode.FromVariable}
 	for jobs, runs := range map[string]bool{"0": true, "0,1": false} {
-		result := s.launchWith(h.node(), cmode.Grant{OfJob: func() (string, error) { return jobs, nil }}, inherited)[0]
+		result := s.launchWith(h.node(), ofJob(jobs), inherited)[0]
 		assert.Equal(t, runs, result.Err == nil, jobs)
 	}
+}
+
+func TestStepWithNoRequestRunsOnALostGPUOnlyIfItsJobHoldsThatMode(t *testing.T) {
+	takes := cmode.Ask{Request: config.Request{Mode: nvidia.Shared}, Source: cmode.FromJob}
+	for name, c := range map[string]struct {
+		holder  uint32
+		devices []int
+		left    nvidia.Mode // by an inner step that was not put back
+		ask     cmode.Ask
+		runs    bool
+	}{
+		"its job holds both":   {1, []int{0, 1}, "", takes, true},
+		"its job holds one":    {1, []int{1}, "", takes, false},
+		"another job holds it": {2, []int{0, 1}, "", takes, false},
+		"a restore has failed": {1, []int{0, 1}, nvidia.Prohibited, takes, false},
+		"it has a request":     {1, []int{0, 1}, "", cmode.Ask{Request: takes.Request}, false},
+	} {
+		h := newHost(t, "", 0, 1)
+		script, inner, terminal := h.begin(c.holder, cmode.BatchStep), h.begin(c.holder, 0), h.begin(1, 1)
+		require.NoError(t, script.claim(nvidia.Shared, c.devices...))
+		require.NoError(t, inner.claim(c.left, 0))
+		inner.die()
+		h.failOn("Describe", lost)
+		result := terminal.launchWith(h.node(), terminal.grant("0,1"), c.ask)[0]
+		assert.Equal(t, []bool{c.runs, c.runs}, []bool{result.Err == nil, result.InForce}, name)
+		script.die()
+	}
+}
+
+func TestStepWithNoListAndNoRequestAsksOnlyIfSomethingIsLeft(t *testing.T) {
+	h := newHost(t, "", 0, 1)
+	var asked []time.Duration
+	launch := func(list string, err error, usable ...int) {
+		grant := cmode.Grant{OfJob: func(within time.Duration) (string, error) { asked = append(asked, within); return list, err }}
+		require.NoError(t, h.begin(2, 0).launch(h.node(usable...), grant, config.Request{})[0].Err)
+	}
+	dead := h.begin(1, 0)
+	require.NoError(t, dead.claim(nvidia.Prohibited, 0))
+	launch("0,1", nil)
+	dead.die()
+	launch("0,1", nil, 9)
+	assert.Empty(t, asked)
+	launch("", assert.AnError)
+	launch("1", nil)
+	assert.Equal(t, "PE", h.modes())
+	launch("0,1", nil)
+	assert.Equal(t, "EE", h.modes())
+	assert.Equal(t, slices.Repeat([]time.Duration{2 * time.Second}, 3), asked)
 }
 
 func FuzzGPUList(f *testing.F) {

@@ -2,6 +2,7 @@ package cmode
 
 import (
 	"strings"
+	"time"
 
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/slurmconf"
@@ -10,7 +11,7 @@ import (
 // Grant is what Slurm gave a step on this node.
 type Grant struct {
 	// OfJob returns the list of the job's GPUs on this node. It may have to ask the controller.
-	OfJob func() (string, error)
+	OfJob func(within time.Duration) (string, error)
 
 	list     string   // positions in the node's GRES list
 	visible  []string // CUDA_VISIBLE_DEVICES

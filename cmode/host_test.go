@@ -214,6 +214,11 @@ func (s *step) grant(list string, markers ...string) cmode.Grant {
 	return grant
 }
 
+// ofJob is the grant of a step with no list, whose job has this one.
+func ofJob(list string) cmode.Grant {
+	return cmode.Grant{OfJob: func(time.Duration) (string, error) { return list, nil }}
+}
+
 // claim is a task that is fenced to the given devices.
 func (s *step) claim(mode nvidia.Mode, devices ...int) error {
 	list := strings.Join([]string{"0", "1", "2", "3"}[:len(devices)], ",")

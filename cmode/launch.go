@@ -34,13 +34,14 @@ type Tasks interface {
 type Result struct {
 	InForce bool           // the task has a GPU in the mode
 	Err     error          // the task must not run
-	Ignored error          // the task runs all the same, since it has turned its job's GPUs down
+	Ignored error          // the task runs all the same: it has turned its job's GPUs down, or has nothing to change
 	Got     config.Request // with InForce
 	Paths   []string       // of its GPUs
 	Client  *mps.Client    // if it is to use a daemon
 	Notice  string         // about that daemon, for the user
 
-	daemon *mps.Daemon // that the task's group holds
+	daemon      *mps.Daemon // that the task's group holds
+	lacksDaemon bool        // Err is about that daemon
 }
 
 // StartTasks is the function behind promise 1. It puts each task's GPUs into the requested mode
@@ -50,13 +51,13 @@ type Result struct {
 // It also reports whether the driver now has GPUs open that are not the job's.
 func (n *Node) StartTasks(step Step, grant Grant, ask Ask, tasks Tasks) (results []Result, opensOthers bool) {
 	facts, filesErr := n.gatherFacts(step, grant, tasks)
-	req := stepRequest{step: step, Ask: ask, scope: scope{list: grant.list, none: true}}
-	if ask.Asks() {
-		req.scope = scopeOf(ask, grant, n.slurm, fence.Union(facts.Tasks))
+	limit, began := n.limits.ofLaunch(step), time.Now()
+	req := stepRequest{step: step, Ask: ask, scope: n.findScope(step, grant, ask, fence.Union(facts.Tasks))}
+	if step.ID == externStep {
+		limit.spent = time.Since(began) // slurmstepd itself has waited for the controller
 	}
 	var listErr error
 	facts.Granted, listErr = parseList(req.list)
-	limit := n.limits.ofLaunch(step)
 	tasks.SetDeadline(limit.deadline())
 	ctx, stop := limit.start()
 	defer stop()
@@ -64,7 +65,7 @@ func (n *Node) StartTasks(step Step, grant Grant, ask Ask, tasks Tasks) (results
 	results = make([]Result, len(facts.Tasks))
 	var tooStrict map[int]error
 	if req.none || req.doubt != nil {
-		tooStrict = n.repairBefore(step, facts)
+		tooStrict = n.repairBefore(step, facts, limit.spent)
 	}
 	dirErr := n.dir.Check()
 	switch err := cmp.Or(dirErr, filesErr, listErr); {
@@ -78,15 +79,33 @@ func (n *Node) StartTasks(step Step, grant Grant, ask Ask, tasks Tasks) (results
 	default:
 		results, opensOthers = n.claimForTasks(ctx, req, facts, tasks)
 	}
-	if req.optional {
-		for i := range results {
-			results[i].Ignored, results[i].Err = results[i].Err, nil
+	for i, r := range results {
+		switch {
+		case r.Err == nil:
+		case req.optional:
+			results[i] = Result{Ignored: r.Err}
+		case req.takesJobsMode() && !r.lacksDaemon && n.jobHolds(req, facts, facts.Tasks[i]):
+			results[i] = Result{Ignored: r.Err, InForce: true, Got: req.Request}
 		}
 	}
 	if req.none || req.yields {
 		n.offerJobsDaemon(results, step, grant, facts)
 	}
 	return results, opensOthers
+}
+
+// findScope may ask the controller.
+func (n *Node) findScope(step Step, grant Grant, ask Ask, tasks fence.Fence) scope {
+	ofJob := func() (string, error) { return grant.OfJob(n.limits.ofQuestion(step, ask.Asks())) }
+	if ask.Asks() {
+		return scopeOf(ask, grant, n.slurm, tasks, ofJob)
+	}
+	s := scope{list: grant.list, none: true}
+	if s.list == "" && step.ID != externStep && len(tasks.Usable) > 0 && !tasks.Exists() && n.mayNeedRepair(step.Job) {
+		s.list, _ = ofJob() // with no answer, the step runs
+		s.optional = isPartOfNode(s.list, n.slurm, tasks)
+	}
+	return s
 }
 
 // claimForTasks is the part of a launch that needs the driver.
@@ -125,6 +144,11 @@ type stepRequest struct {
 
 // ignoresDoubt is true for a partition's default, which in doubt changes nothing and is not refused.
 func (req stepRequest) ignoresDoubt() bool { return req.doubt != nil && req.Source == FromPartition }
+
+// takesJobsMode reports whether the step has no request of its own.
+func (req stepRequest) takesJobsMode() bool {
+	return !req.JobWide && (req.Source == FromJob || req.Source == FromPartition)
+}
 
 // acceptsNoMode reports whether a GPU that has no modes will do. Any number of processes can use one.
 func (req stepRequest) acceptsNoMode() bool {
@@ -218,7 +242,7 @@ func (n *Node) startGroup(ctx context.Context, req stepRequest, g group, tasks T
 	if got.MPS {
 		result.daemon, result.Notice, err = n.holdDaemon(ctx, req, g, tasks)
 		if err != nil {
-			return req.refusal(result.Paths[0], err)
+			return Result{Err: req.refusal(result.Paths[0], err).Err, lacksDaemon: true}
 		}
 	}
 	return result

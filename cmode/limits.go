@@ -13,7 +13,14 @@ import (
 type limit struct {
 	work  time.Duration
 	grace time.Duration // the hook waits this much longer, so that the worker can report its own timeout
+	spent time.Duration // of work, before it starts
 }
+
+// How long the controller may take to name a job's GPUs. The first must stay well below FIRST_WAIT_MS in spank/plugin.h.
+const (
+	ControllerTimeout = 15 * time.Second
+	repairsQuestion   = 2 * time.Second // for a step that has no request
+)
 
 // limits has every time limit of the work with GPUs.
 type limits struct {
@@ -42,13 +49,24 @@ func (l limits) ofLaunch(step Step) limit {
 	return l.full
 }
 
+// ofQuestion is the time in which the controller must name a job's GPUs.
+func (l limits) ofQuestion(step Step, asks bool) time.Duration {
+	switch {
+	case !asks:
+		return repairsQuestion
+	case step.ID == externStep:
+		return min(ControllerTimeout, l.end.work/2)
+	}
+	return ControllerTimeout
+}
+
 // ofDaemonStop leaves time for the restore that follows.
 func (l limits) ofDaemonStop() time.Duration { return min(l.end.work, l.epilog.work) / 2 }
 
-func (l limit) deadline() time.Duration { return l.work + l.grace }
+func (l limit) deadline() time.Duration { return l.work - l.spent + l.grace }
 
 func (l limit) start() (ctx context.Context, stop func()) {
-	return timed.Limit(l.work, lateError(l.work))
+	return timed.Limit(l.work-l.spent, lateError(l.work))
 }
 
 // startOvertime is for when a GPU that hangs has used up the timeout. The other GPUs get a little more time.

@@ -12,7 +12,7 @@ import (
 type note struct {
 	Version int         `json:"version"`
 	Mode    nvidia.Mode `json:"mode,omitempty"`
-	GPUs    string      `json:"gpus"`
+	GPUs    *string     `json:"gpus,omitempty"`
 	MPS     bool        `json:"mps,omitempty"`
 }
 
@@ -22,7 +22,7 @@ func (n *note) Valid() bool { return n.Mode.Valid() || n.Mode == "" && !n.MPS }
 // NoteKind starts the name of a note's file. spank/state.c looks for the same names.
 type NoteKind string
 
-// The kinds of note. Each has the job's GPUs.
+// The kinds of note. Each has the job's GPUs, if the prolog knows them.
 const (
 	JobNote     NoteKind = "job"     // with the mode that sbatch or salloc gave the job
 	DefaultNote NoteKind = "default" // with its partition's default
@@ -35,12 +35,7 @@ var noteKinds = []NoteKind{JobNote, DefaultNote, GPUsNote}
 type Noted struct {
 	Kind NoteKind
 	config.Request
-	GPUs string // Slurm's list; empty if the job has none on this node
-}
-
-// Grant returns the job's GPUs, for its extern step.
-func (n Noted) Grant() Grant {
-	return Grant{list: n.GPUs, OfJob: func() (string, error) { return n.GPUs, nil }}
+	GPUs *string // Slurm's list: empty if the job has none on this node, and nil if the prolog cannot know
 }
 
 // Notes is the prologs' notes on a node.

@@ -30,9 +30,10 @@ func TestFormat1StillOpens(t *testing.T) {
 	assert.Equal(t, "SES", h.modes())
 	assert.Empty(t, script.end())
 	h.epilog(4211)
+	h.slurm.Gres = "gpu"
 	noted, err := h.node().Notes.Read(4212)
 	require.NoError(t, err)
-	require.NoError(t, job.launch(h.node(1), noted.Grant(), noted.Request)[0].Err)
+	require.NoError(t, job.launchWith(h.node(1), ofJob(*noted.GPUs), cmode.Ask{Request: noted.Request, JobWide: true})[0].Err)
 	assert.Equal(t, "PSE", h.modes())
 }
 
@@ -51,7 +52,8 @@ func TestFormat1WithDefaultsAndDaemonsStillOpens(t *testing.T) {
 	assert.Equal(t, "/dev/shm/gpu_cmode.4213.0123456789abcdef/pipes", gpus[0].MPS.Pipes())
 	noted, err := h.node().Notes.Read(4213)
 	require.NoError(t, err)
-	assert.Equal(t, cmode.Noted{Kind: cmode.DefaultNote, Request: config.Request{Mode: nvidia.Shared}, GPUs: "0"}, noted)
+	gpu := "0"
+	assert.Equal(t, cmode.Noted{Kind: cmode.DefaultNote, Request: config.Request{Mode: nvidia.Shared}, GPUs: &gpu}, noted)
 	assert.Regexp(t, `^\[the MPS daemon of job 4213 on /dev/nvidia0 has died[^]]*\]$`, owner.end(), "the sample has no process")
 	assert.Equal(t, "S", h.modes())
 	assert.NoDirExists(t, h.path("steps/"+owner.folder))

@@ -99,7 +99,7 @@ func (n *Node) EndJob(job uint32) (e Epilog) {
 
 	// A GPU that stays too loose fails no job, so these failures never drain the node.
 	if wasLast := n.dues.endJob(job); wasLast {
-		e.Failures = append(e.Failures, n.startRestoring(n.selectDue(func(int, int) bool { return true }))(ctx)...)
+		e.Failures = append(e.Failures, n.startRestoring(n.selectDue(anyGPU))(ctx)...)
 	}
 	return e
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"time"
 
 	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/nvidia"
@@ -19,32 +20,46 @@ func (n *Node) selectDue(wanted func(device, index int) bool) (gpus []selected) 
 	return gpus
 }
 
-// repairBefore is for a step that claims no GPU. It puts back what earlier steps have left on the step's GPUs,
-// and makes the changes that are due. It touches the driver only if there is something. It returns an
-// error for each device that stays stricter than it should be.
-func (n *Node) repairBefore(step Step, facts fence.Facts) (tooStrict map[int]error) {
-	includes := func(device, index int) bool { return facts.Includes(device, index, step.ID == externStep) }
-	var gpus, due []selected
+// selectLeft returns those of the wanted GPUs that have a dead claim, or a change that is due for this job.
+func (n *Node) selectLeft(job uint32, own fence.Fence, wanted func(device, index int) bool) (gpus []selected) {
 	devices, _ := n.records.devices()
 	for _, device := range devices {
 		r, _ := n.records.load(device)
 		_, dead := n.steps.split(r)
-		if len(dead) > 0 && includes(device, likelyIndex(facts.Worker, device, r)) {
+		if len(dead) > 0 && wanted(device, likelyIndex(own, device, r)) {
 			gpus = append(gpus, n.selectGPU(device, r))
 		}
 	}
-	if !n.dues.keeps(step.Job) {
-		due = n.selectDue(includes)
+	if !n.dues.keeps(job) {
+		gpus = append(gpus, n.selectDue(wanted)...)
 	}
+	return gpus
+}
+
+func anyGPU(_, _ int) bool { return true }
+
+// mayNeedRepair reports whether a job would have to wait for any GPU of the node.
+func (n *Node) mayNeedRepair(job uint32) bool {
+	return len(n.selectLeft(job, fence.Fence{}, anyGPU)) > 0
+}
+
+// repairBefore is for a step that claims no GPU. It puts back what earlier steps have left on the step's GPUs,
+// and makes the changes that are due. It touches the driver only if there is something. It returns an
+// error for each device that stays stricter than it should be.
+func (n *Node) repairBefore(step Step, facts fence.Facts, spent time.Duration) (tooStrict map[int]error) {
+	includes := func(device, index int) bool { return facts.Includes(device, index, step.ID == externStep) }
+	gpus := n.selectLeft(step.Job, facts.Worker, includes)
 	folders := n.daemons.LeftOn(func(gpu nvidia.GPU) bool { return includes(gpu.Device, gpu.Index) })
-	if len(gpus) == 0 && len(due) == 0 && len(folders) == 0 {
+	if len(gpus) == 0 && len(folders) == 0 {
 		return nil
 	}
 
-	ctx, stop := n.limits.end.start() // never longer than the launch's own limit, which has begun
+	limit := n.limits.end // never longer than the launch's own limit, which has begun
+	limit.spent = spent
+	ctx, stop := limit.start()
 	defer stop()
 	failures := n.daemons.Repair(folders)
-	failures = append(failures, n.startRestoring(append(gpus, due...))(ctx)...)
+	failures = append(failures, n.startRestoring(gpus)(ctx)...)
 	tooStrict = map[int]error{}
 	for _, err := range failures {
 		n.log(fmt.Sprintf("before %s: %v", step, err))

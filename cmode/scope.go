@@ -12,6 +12,8 @@ import (
 type Ask struct {
 	config.Request
 	Source Source
+	// JobWide says that it is the extern step's, for all of the job's GPUs on this node.
+	JobWide bool
 	// Outer is the job's mode or, if that is not known, the mode of the script that has started the step.
 	Outer config.Request
 	// WantsOneDaemon gives all tasks one MPS daemon, as the script of their job has.
@@ -46,7 +48,8 @@ type scope struct {
 }
 
 // scopeOf is the rule that a request is met or refused. tasks is what the step's tasks can open.
-func scopeOf(ask Ask, grant Grant, node slurmconf.Node, tasks fence.Fence) scope {
+// It calls ofJob only for a step that needs its job's GPUs.
+func scopeOf(ask Ask, grant Grant, node slurmconf.Node, tasks fence.Fence, ofJob func() (string, error)) scope {
 	s := scope{list: grant.list, yields: ask.Source == FromJob || ask.Source == FromPartition}
 	const askSite = "use another node, or have the site list the GPUs in gres.conf and Gres="
 	switch sharedBy := grant.sharedBy(node); {
@@ -59,7 +62,7 @@ func scopeOf(ask Ask, grant Grant, node slurmconf.Node, tasks fence.Fence) scope
 	case node.Listed && node.Count("gpu") == 0:
 		s.list, s.doubt = "", &fence.Doubt{Cause: "Slurm does not assign this node's GPUs to jobs", Cure: askSite}
 	case s.list == "":
-		return scopeWithoutList(ask, grant, node, tasks)
+		return scopeWithoutList(ask, node, tasks, ofJob)
 	case node.MixesShardsAndWholeGPUs():
 		s.doubt = &fence.Doubt{
 			Cause: "this Slurm may also have given it to a job with a shard",
@@ -71,29 +74,36 @@ func scopeOf(ask Ask, grant Grant, node slurmconf.Node, tasks fence.Fence) scope
 
 // scopeWithoutList is for a step that Slurm gave no GPU, but that can open some. Without a fence, that
 // is every srun in a job that has its GPUs through --exclusive, and so also the ranks of mpirun.
-func scopeWithoutList(ask Ask, grant Grant, node slurmconf.Node, tasks fence.Fence) scope {
+// The extern step never has a list.
+func scopeWithoutList(ask Ask, node slurmconf.Node, tasks fence.Fence, ofJob func() (string, error)) scope {
 	const addGres = "add --gres, as in --gres=gpu:1"
 	var jobs string
 	var err error
-	if !tasks.Exists() { // a fence keeps such a step from its job's GPUs
-		jobs, err = grant.OfJob()
+	if !tasks.Exists() || ask.JobWide { // a fence keeps any other step from its job's GPUs
+		jobs, err = ofJob()
 	}
 	inherits := ask.Source == FromVariable && ask.Request == ask.Outer
 	s := scope{list: jobs, yields: inherits || ask.Source == FromJob || ask.Source == FromPartition}
 	switch {
 	case err != nil:
 		s.doubt = &fence.Doubt{Cause: "Slurm does not say which GPUs are the job's (" + err.Error() + ")", Cure: addGres}
-	case jobs == "" && ask.Source == FromOption:
+	case jobs == "" && ask.Source == FromOption && !ask.JobWide:
 		s.doubt = &fence.Doubt{Cause: "Slurm gave this step no GPU", Cure: addGres}
 	case jobs == "":
 		s.none = true
 	case node.MayShareGPUs():
 		s.doubt = &fence.Doubt{Cause: "Slurm gave this step no GPU, and other jobs may share those of its job", Cure: addGres}
 	}
+	s.optional = ask.Source != FromOption && !ask.JobWide && isPartOfNode(jobs, node, tasks)
+	return s
+}
+
+// isPartOfNode reports whether a job's list has some of the node's GPUs, but not all. A step of
+// that job has no list only if it has turned them down.
+func isPartOfNode(list string, node slurmconf.Node, tasks fence.Fence) bool {
 	onNode := len(tasks.Usable)
 	if node.Listed {
 		onNode = node.Count("gpu")
 	}
-	s.optional = ask.Source != FromOption && jobs != "" && strings.Count(jobs, ",")+1 < onNode
-	return s
+	return list != "" && strings.Count(list, ",")+1 < onNode
 }

@@ -3,6 +3,7 @@ package cmode
 import (
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 
@@ -24,8 +25,8 @@ func TestWhichGPUsARequestIsAbout(t *testing.T) {
 	option, variable := Ask{Request: shared}, Ask{Request: shared, Source: FromVariable}
 	inherited, differs := Ask{Request: shared, Source: FromVariable, Outer: shared}, Ask{Request: prohibited, Source: FromVariable, Outer: shared}
 	jobs := Ask{Request: shared, Source: FromJob}
-	ofJob := func(list string) Grant { return Grant{OfJob: func() (string, error) { return list, nil }} }
-	unknown := Grant{OfJob: func() (string, error) { return "", assert.AnError }}
+	ofJob := func(list string) Grant { return Grant{OfJob: func(time.Duration) (string, error) { return list, nil }} }
+	unknown := Grant{OfJob: func(time.Duration) (string, error) { return "", assert.AnError }}
 
 	for name, c := range map[string]struct {
 		ask   Ask
@@ -46,6 +47,8 @@ func TestWhichGPUsARequestIsAbout(t *testing.T) {
 		"a CPU job with the option":   {option, ofJob(""), plain, open, scope{}, "add --gres"},
 		"a CPU job that inherits":     {variable, ofJob(""), plain, open, scope{none: true}, ""},
 		"the controller is silent":    {variable, unknown, plain, open, scope{}, "Slurm does not say"},
+		"the job-wide mode":           {Ask{Request: shared, JobWide: true}, ofJob("1"), plain, fenced, scope{list: "1"}, ""},
+		"that of a CPU job":           {Ask{Request: shared, JobWide: true}, ofJob(""), plain, open, scope{none: true}, ""},
 		"a spare file, and a fence":   {variable, unknown, plain, fenced, scope{none: true}, ""},
 
 		"a shard":                        {option, Grant{list: "1", shard: true}, typed, fenced, scope{list: "1"}, shardVar},
@@ -58,7 +61,7 @@ func TestWhichGPUsARequestIsAbout(t *testing.T) {
 		"no_consume of another resource": {option, Grant{list: "1"}, node("gpu:2,gpumem:no_consume:24G"), open, scope{list: "1"}, ""},
 		"no GRES, and a forged list":     {variable, Grant{list: "1"}, node(""), open, scope{}, "does not assign"},
 	} {
-		got := scopeOf(c.ask, c.grant, c.node, c.tasks)
+		got := scopeOf(c.ask, c.grant, c.node, c.tasks, func() (string, error) { return c.grant.OfJob(0) })
 		if c.doubt == "" {
 			assert.Nil(t, got.doubt, name)
 		} else {

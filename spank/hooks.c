@@ -79,9 +79,8 @@ int slurm_spank_exit(spank_t sp, int ac, char **av)
 
 int slurm_spank_job_prolog(spank_t sp, int ac, char **av)
 {
-	bool has_gpus = getenv("SLURM_JOB_GPUS");
-
-	if (has_request(HOOK) ? has_gpus || may_open_a_gpu() : has_gpus && names_partition_with_default(HOOK))
+	remove_notes(HOOK);
+	if ((has_request(HOOK) || names_partition_with_default(HOOK)) && (getenv("SLURM_JOB_GPUS") || may_open_a_gpu()))
 		worker_refuses(HOOK, "prolog");
 	return 0;
 }

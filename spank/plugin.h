@@ -99,6 +99,7 @@ void put_signals_back(void);
 
 /* state.c */
 bool has_note(struct hook h, const char *kind);
+void remove_notes(struct hook h);
 bool change_is_due(struct hook h);
 bool job_has_daemon(struct hook h);
 bool any_step_ended(void);

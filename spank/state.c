@@ -1,4 +1,4 @@
-/* Looks into /run/gpu_cmode and /dev, only to see whether a worker has anything to do. */
+/* What a hook does in /run/gpu_cmode and /dev by itself, so that most jobs need no worker. */
 #include "plugin.h"
 
 #include <dirent.h>
@@ -7,15 +7,37 @@
 
 #define STATE_DIR "/run/gpu_cmode"
 
+static uint32_t job_id(struct hook h)
+{
+	uint32_t job = 0;
+
+	spank_get_item(h.sp, S_JOB_ID, &job);
+	return job;
+}
+
 /* The prolog leaves "job7" for job 7's own request, "default7" for its partition's, or "gpus7" for neither. */
 bool has_note(struct hook h, const char *kind)
 {
 	char path[64];
-	uint32_t job = 0;
 
-	spank_get_item(h.sp, S_JOB_ID, &job);
-	snprintf(path, sizeof(path), STATE_DIR "/%s%u", kind, job);
+	snprintf(path, sizeof(path), STATE_DIR "/%s%u", kind, job_id(h));
 	return !access(path, F_OK);
+}
+
+/* A node can miss an epilog, and a controller can use a number again. "keep7" stays: a reset can come before the prolog. */
+void remove_notes(struct hook h)
+{
+	static const char *const kinds[] = {"job", "default", "gpus", NULL};
+	int dir = open(STATE_DIR, O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+	char name[32];
+
+	if (dir < 0)
+		return;
+	for (const char *const *kind = kinds; *kind; kind++) {
+		snprintf(name, sizeof(name), "%s%u", *kind, job_id(h));
+		unlinkat(dir, name, 0);
+	}
+	close(dir);
 }
 
 static bool any_file_matches(const char *pattern)
@@ -37,10 +59,8 @@ bool change_is_due(struct hook h)
 bool job_has_daemon(struct hook h)
 {
 	char pattern[64];
-	uint32_t job = 0;
 
-	spank_get_item(h.sp, S_JOB_ID, &job);
-	snprintf(pattern, sizeof(pattern), STATE_DIR "/steps/%u.*/mps*", job);
+	snprintf(pattern, sizeof(pattern), STATE_DIR "/steps/%u.*/mps*", job_id(h));
 	return any_file_matches(pattern);
 }
 

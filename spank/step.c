@@ -14,6 +14,7 @@
 static struct {
 	bool active, is_extern;
 	bool asked; /* else the worker only tidies up or names a daemon, and a task can run without it */
+	bool needs_worker; /* else it needs one only if it can open a GPU, which may wait for a repair */
 	int channel;
 	int gate[2]; /* see wait_until_placed() */
 	void *lines; /* memory that the tasks share; see wait_for_line() */
@@ -30,12 +31,9 @@ static bool has_var(struct hook h, const char *name)
 	return job_var(h, name, value);
 }
 
-/* The extern step has no list of GPUs, so step_task_placed() looks again. */
-static bool may_have_gpu(struct hook h, uint32_t id)
+static bool has_list(struct hook h, uint32_t id)
 {
-	if (id == BATCH_STEP || id == INTERACTIVE_STEP)
-		return has_var(h, "SLURM_JOB_GPUS");
-	return id == EXTERN_STEP || has_var(h, "SLURM_STEP_GPUS");
+	return has_var(h, id == BATCH_STEP || id == INTERACTIVE_STEP ? "SLURM_JOB_GPUS" : "SLURM_STEP_GPUS");
 }
 
 /* Slurm can skip a requeued job's prolog, which then leaves no note. The worker checks the partition. */
@@ -43,7 +41,7 @@ static bool may_have_missed_default(struct hook h, uint32_t id)
 {
 	if (id != BATCH_STEP && !has_var(h, "SLURM_RESTART_COUNT"))
 		return false;
-	return may_have_gpu(h, id) && names_partition_with_default(h);
+	return has_list(h, id) && names_partition_with_default(h);
 }
 
 static bool inherits_our_daemon(struct hook h)
@@ -86,20 +84,22 @@ void step_begin(struct hook h)
 		step.asked = has_request_in_script(h);
 	if (!step.asked)
 		step.asked = has_note(h, "job") || has_note(h, "default") || may_have_missed_default(h, id);
-	step.active = step.asked || inherits_our_daemon(h) || (may_have_gpu(h, id) && (job_has_daemon(h) || any_step_ended() || change_is_due(h)));
+	step.needs_worker = step.asked || inherits_our_daemon(h) || (has_list(h, id) && job_has_daemon(h));
+	step.active = step.needs_worker || any_step_ended() || change_is_due(h);
 	if (step.active)
 		open_sockets();
 	if (step.asked && has_var(h, "CUDA_MPS_LOG_DIRECTORY"))
 		note_cwd_of_tasks();
 }
 
+/* With no worker, the channel closes, and the tasks of a step that has not asked run. */
 static void start_step_worker(struct hook h)
 {
 	char line[MAX_LINE];
 	int end;
 
 	if (receive_line(step.channel, line, &end, 0) > 0) {
-		step.worker = start_worker(h, "step", end);
+		step.worker = step.needs_worker || may_open_a_gpu() ? start_worker(h, "step", end) : -1;
 		close(end);
 	}
 }
@@ -131,9 +131,6 @@ static void claim_for_job(struct hook h)
 	struct reply reply = {.ms_left = FIRST_WAIT_MS};
 	bool ok;
 
-	step.active = step.asked || may_open_a_gpu();
-	if (!step.active)
-		return;
 	start_step_worker(h);
 	send_line(step.channel, "placed", -1, &reply.ms_left);
 	ok = claim(h, 0, &reply);

@@ -175,6 +175,8 @@ func TestPromiseStepWithoutAListGetsItsJobsGPUsAndNoOthers(t *testing.T) {
 	other := r.Hold("bob", "a", "srun -w n1 --gres gpu:1 hold a")
 	r.Prints("salloc -Q -w n1 --gres gpu:1 srun --gres none --gpu_cmode=shared $Q", exclusive, shared, exclusive, exclusive)
 	forged := `salloc -Q -w n1 -J $'x\n Nodes=n1 CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:0)\n' srun --gpu_cmode=prohibited $Q`
+	assert.Contains(t, lines(r.Refused(forged)...), "Slurm gave this step no GPU")
+	forged = strings.Replace(forged, `\n Nodes`, `\n   Socks/Node=*\n Nodes`, 1)
 	assert.Contains(t, lines(r.Refused(forged)...), "Slurm does not say which GPUs are the job's")
 
 	// A step that only inherits the mode is not refused for another, and refuses none.

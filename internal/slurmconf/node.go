@@ -14,6 +14,7 @@ type Node struct {
 	Listed                 bool   // slurm.conf has it, so it is not a dynamic node
 	Gres                   string // as in "gpu:a100:4,shard:8"; for a dynamic node, GresTypes
 	Constrained            bool   // Slurm is told to fence devices
+	Contained              bool   // PrologFlags has contain, or a flag that implies it
 	StepLimit, EpilogLimit time.Duration
 	GresConf               GresConf
 	Version                string // of the running Slurm, as in "23.11.4". The caller sets it.
@@ -28,6 +29,7 @@ func (c *Conf) Node(name string) Node {
 	node := Node{
 		Gres:        c.Get("grestypes"),
 		Constrained: c.constrained && strings.Contains(c.Get("taskplugin"), "cgroup"),
+		Contained:   c.Lists("prologflags", "contain") || c.Lists("prologflags", "x11"),
 		StepLimit:   seconds(cmp.Or(c.Get("unkillablesteptimeout"), "60")),
 		EpilogLimit: seconds(cmp.Or(c.Get("epilogtimeout"), c.Get("prologepilogtimeout"))),
 		GresConf:    c.gresConf(name),
@@ -55,6 +57,13 @@ func (n Node) Count(kind string) (count int) {
 		}
 	}
 	return count
+}
+
+// PrologKnowsGPUs reports whether SLURM_JOB_GPUS in a prolog is the job's list for this node. Where a step
+// starts the prolog, that can be another node's list. With several types of GPU, it has only those of the last.
+func (n Node) PrologKnowsGPUs() bool {
+	types := slices.DeleteFunc(parseGres(n.Gres), func(r resource) bool { return r.name != "gpu" })
+	return n.Contained && n.Listed && len(types) <= 1
 }
 
 // NoConsume reports whether Slurm gives the node's GPUs to any number of jobs at once.

@@ -80,7 +80,6 @@ func TestPilotGoesBackToTheModeThatTheSiteHad(t *testing.T) {
 	for _, host := range append(r.Nodes(), r.Login) {
 		assert.NotContains(t, r.Admin(host, "dpkg -r gpu-cmode 2>&1"), "WARNING")
 	}
-	r.Admin(r.N1, "rm /run/gpu_cmode/gpus"+last.Job) // a note whose epilog ran without the plugin; it goes at the next boot
 	r.Admin(r.Login, "scontrol delete reservationname=pilot")
 	assert.Equal(t, "SSSS SSSS", r.N1.Modes()+" "+r.N2.Modes())
 	r.N1.SetModes("EEEE")

@@ -2,6 +2,7 @@ package worker
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -9,17 +10,20 @@ import (
 	"slices"
 	"strings"
 	"syscall"
-
-	"gpu_cmode/internal/nvidia"
-	"gpu_cmode/internal/slurmconf"
+	"time"
 
 	"golang.org/x/sys/unix"
+
+	"gpu_cmode/cmode"
+	"gpu_cmode/internal/nvidia"
+	"gpu_cmode/internal/slurmconf"
+	"gpu_cmode/internal/timed"
 )
 
 // controller asks slurmctld about a job. That is only for what the job's prolog has not noted.
 type controller struct {
 	job uint32
-	run func(program string, args ...string) (output string, err error)
+	run func(ctx context.Context, program string, args ...string) (output string, err error)
 }
 
 // missedDefault returns the partition's default for a step that has found no note of it.
@@ -32,19 +36,19 @@ func (w worker) missedDefault(slurm controller) (nvidia.Mode, error) {
 	}
 	// Slurm overwrites the variable only in the batch step.
 	if w.step.Name() != "batch" {
-		job := fmt.Sprint(slurm.job)
-		output, err := slurm.run("squeue", "--noheader", "--local", "--jobs="+job, "--format=%A %P")
-		if err != nil {
-			return "", fmt.Errorf("the partition's default mode is not set: Slurm skipped the job's prolog, and squeue failed: %w", err)
+		ctx, stop := timed.Limit(cmode.ControllerTimeout, nil)
+		defer stop()
+		var err error
+		if partition, err = slurm.field(ctx, "%P"); err != nil {
+			return "", fmt.Errorf("the partition's default mode is not set: Slurm skipped the job's prolog, and %w", err)
 		}
-		partition = partitionOf(job, output)
 	}
 	return w.settings.Partitions[partition], nil
 }
 
 // controller runs the programs that were installed with slurmstepd, which made the channel.
 func (w worker) controller(channel socket) controller {
-	return controller{w.step.Job, func(program string, args ...string) (string, error) {
+	return controller{w.step.Job, func(ctx context.Context, program string, args ...string) (string, error) {
 		peer, err := unix.GetsockoptUcred(int(channel), unix.SOL_SOCKET, unix.SO_PEERCRED)
 		if err != nil {
 			return "", err
@@ -53,38 +57,66 @@ func (w worker) controller(channel socket) controller {
 		if err != nil {
 			return "", err
 		}
-		ctx, cancel := context.WithTimeout(context.Background(), controllerTimeout)
-		defer cancel()
 		cmd := exec.CommandContext(ctx, filepath.Join(slurmstepd, "../../bin", program), args...)
 		if conf := w.env["SLURM_CONF"]; conf != "" {
 			cmd.Env = []string{"SLURM_CONF=" + conf}
 		}
 		cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+		cmd.WaitDelay = 100 * time.Millisecond // if a site's wrapper is killed, its child still has the pipe
 		output, err := cmd.Output()
-		return string(output), err
+		switch {
+		case err != nil && ctx.Err() != nil:
+			return "", errors.New(program + " did not answer in time")
+		case err != nil:
+			return "", fmt.Errorf("%s failed: %w", program, err)
+		}
+		return string(output), nil
 	}}
 }
 
-// partitionOf reads squeue's answer, which for an array's own id has a line for each element.
-func partitionOf(job, output string) string {
+// field returns one of squeue's fields. For an array's own id, the answer has a line for each element.
+func (c controller) field(ctx context.Context, format string) (string, error) {
+	job := fmt.Sprint(c.job)
+	output, err := c.run(ctx, "squeue", "--noheader", "--local", "--jobs="+job, "--format=%A "+format)
+	if err != nil {
+		return "", err
+	}
 	for line := range strings.Lines(output) {
-		if partition, ok := strings.CutPrefix(strings.TrimSpace(line), job+" "); ok {
-			return partition
+		if value, ok := strings.CutPrefix(strings.TrimSpace(line), job+" "); ok {
+			return value, nil
 		}
 	}
-	return ""
+	return "", errors.New("squeue does not list the job")
 }
 
 // gpusOn returns the job's GPUs on a node, in the form of SLURM_JOB_GPUS.
-func (c controller) gpusOn(node string) (string, error) {
-	output, err := c.run("scontrol", "--details", "--local", "show", "job", fmt.Sprint(c.job))
+func (c controller) gpusOn(node string, within time.Duration) (string, error) {
+	ctx, stop := timed.Limit(within, nil)
+	defer stop()
+	// Job 7 may be part of an array or of a heterogeneous job. scontrol then prints all parts for "7", and one for "7_3" or "7+0".
+	id, err := c.field(ctx, "%i")
 	if err != nil {
-		return "", fmt.Errorf("scontrol failed: %w", err)
+		return "", err
 	}
-	// A line is like "Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES=gpu:a100:2(IDX:0-1),gpu:v100:1(IDX:3)". A user can put
-	// such a line into the job's name, but cannot take Slurm's own away. So there must be exactly one.
+	output, err := c.run(ctx, "scontrol", "--details", "--local", "show", "job", id)
+	if err != nil {
+		return "", err
+	}
+	// A user can put whole lines into the job's name or comment, but cannot take Slurm's own away.
+	// So if each of these two occurs once, Slurm has written all that is between them.
+	const before, after = "\n   Socks/Node=", "\n   MinCPUsNode="
+	if !strings.HasPrefix(output, fmt.Sprintf("JobId=%d ", c.job)) || strings.Count(output, before) != 1 || strings.Count(output, after) != 1 {
+		return "", errors.New("scontrol's answer is not about this job alone")
+	}
+	_, nodes, _ := strings.Cut(output, before)
+	nodes, _, _ = strings.Cut(nodes, after)
+	return gpusIn(nodes, node)
+}
+
+// gpusIn reads lines like "Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES=gpu:a100:2(IDX:0-1),gpu:v100:1(IDX:3)".
+func gpusIn(lines, node string) (string, error) {
 	var found []string
-	for line := range strings.Lines(output) {
+	for line := range strings.Lines(lines) {
 		list, _, _ := strings.Cut(strings.TrimSpace(line), " ")
 		list, isNodes := strings.CutPrefix(list, "Nodes=")
 		if !isNodes {

@@ -10,9 +10,7 @@ const (
 	// lingering is how long a step's worker waits for the release once the tasks have gone.
 	lingering = 2 * time.Second
 
-	// These two together must stay well below FIRST_WAIT_MS in spank/plugin.h.
-	nameTimeout       = time.Second
-	controllerTimeout = 15 * time.Second
+	nameTimeout = time.Second // for the name of a job's user
 
 	usualStepLimit = time.Minute // Slurm's default for UnkillableStepTimeout
 )

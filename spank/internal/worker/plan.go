@@ -3,6 +3,7 @@ package worker
 import (
 	"cmp"
 	"errors"
+	"time"
 
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/config"
@@ -31,14 +32,15 @@ func (w worker) ownPlan() (p plan) {
 // completePlan adds what the prolog has noted for the step's job.
 func (w worker) completePlan(p plan, h host, slurm controller) plan {
 	noted, noteErr := h.gpus.Notes.Read(w.step.Job)
-	if isExtern(w.step) {
-		return plan{grant: noted.Grant(), ask: w.jobWideAsk(noted, noteErr, h.slurm)}
-	}
-	p.grant.OfJob = func() (string, error) {
-		if noted.Kind != "" {
-			return noted.GPUs, nil
+	p.grant.OfJob = func(within time.Duration) (string, error) {
+		// Version 0.2.0 noted the prolog's list on every site.
+		if noted.GPUs != nil && h.slurm.PrologKnowsGPUs() {
+			return *noted.GPUs, nil
 		}
-		return slurm.gpusOn(w.node)
+		return slurm.gpusOn(w.node, within)
+	}
+	if isExtern(w.step) {
+		return plan{grant: cmode.Grant{OfJob: p.grant.OfJob}, ask: w.jobWideAsk(noted, noteErr, h.slurm)}
 	}
 	switch {
 	case p.ask.Asks():
@@ -74,30 +76,35 @@ func (w worker) notedAsk(noted cmode.Noted, noteErr error) cmode.Ask {
 
 // jobWideAsk is the extern step's request. That step cannot tell a shard from a whole GPU.
 func (w worker) jobWideAsk(noted cmode.Noted, noteErr error, slurm slurmconf.Node) cmode.Ask {
-	if slurm.MayShareGPUs() || noted.GPUs == "" && noteErr == nil {
+	if slurm.MayShareGPUs() || noted.Mode == "" && noteErr == nil {
 		return cmode.Ask{}
 	}
 	ask := w.notedAsk(noted, noteErr)
+	ask.JobWide = true
 	if ask.Source == cmode.FromJob {
 		ask.Source = cmode.FromOption // it is the job's own claim, to which the others yield
 	}
 	return ask
 }
 
-// toNote keeps two facts apart. Any request makes the prolog note the job's GPUs, but only
+// toNote keeps two facts apart. Any request makes the prolog note the job's GPUs, if it knows them. But only
 // sbatch and salloc give the job a mode. Each step checks that mode against the site's settings.
 func (w worker) toNote(slurm slurmconf.Node) cmode.Noted {
-	gpus := w.env["SLURM_JOB_GPUS"]
+	var gpus *string
+	if list := w.env["SLURM_JOB_GPUS"]; slurm.PrologKnowsGPUs() {
+		gpus = &list
+	}
+	mayHaveGPUs := gpus == nil || *gpus != ""
 	request, badRequest := config.ParseRequest(w.asked(), nil)
 	mode, hasDefault := w.settings.Partitions[w.env[partitionVar]]
 	// A fence keeps a step from every GPU that Slurm assigns, and has not given to it.
 	opensOthers := !slurm.Constrained || slurm.Count("gpu") == 0 || slurm.NoConsume()
 	switch {
-	case badRequest == nil && (gpus != "" || opensOthers):
+	case badRequest == nil && (mayHaveGPUs || opensOthers):
 		return cmode.Noted{Kind: cmode.JobNote, Request: request, GPUs: gpus}
-	case gpus != "" && w.asked() == "" && hasDefault:
+	case mayHaveGPUs && w.asked() == "" && hasDefault:
 		return cmode.Noted{Kind: cmode.DefaultNote, Request: config.Request{Mode: mode}, GPUs: gpus}
-	case cmp.Or(w.asked(), w.env[srunsRequest]) != "" && opensOthers:
+	case gpus != nil && cmp.Or(w.asked(), w.env[srunsRequest]) != "" && opensOthers:
 		return cmode.Noted{Kind: cmode.GPUsNote, GPUs: gpus}
 	}
 	return cmode.Noted{}

@@ -2,8 +2,10 @@ package worker
 
 import (
 	"fmt"
+	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -11,6 +13,7 @@ import (
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/nvidia"
+	"gpu_cmode/internal/rundir"
 	"gpu_cmode/internal/slurmconf"
 )
 
@@ -30,7 +33,7 @@ func TestNodeThatMayShareGPUsHasNoJobWideMode(t *testing.T) {
 	settings, _ := config.Parse(nil)
 	for gres, hasOne := range map[string]bool{"gpu:1": true, "gpu:1,shard:8": false, "gpu:1,mps:100": false} {
 		for _, kind := range []cmode.NoteKind{cmode.JobNote, cmode.DefaultNote} {
-			noted := cmode.Noted{Kind: kind, Request: config.Request{Mode: nvidia.Shared}, GPUs: "0"}
+			noted := cmode.Noted{Kind: kind, Request: config.Request{Mode: nvidia.Shared}}
 			ask := worker{settings: settings}.jobWideAsk(noted, nil, slurmconf.Node{Gres: gres, Listed: true})
 			assert.Equal(t, hasOne, ask.Asks(), gres)
 		}
@@ -41,39 +44,52 @@ func TestPrologKeepsTheJobsGPUsApartFromItsMode(t *testing.T) {
 	settings, _ := config.Parse([]string{"partition_default=exclusive:viz"})
 	const gpus, viz = " env=SLURM_JOB_GPUS=0,1", " env=SLURM_JOB_PARTITION=viz"
 	const sbatch, srun = " env=SPANK_GPU_CMODE=shared", " env=SPANK_SRUN_GPU_CMODE=prohibited"
-	for words, want := range map[string][2]string{ // without a fence, and with one
-		gpus:                            {"  ", "  "},
-		gpus + sbatch:                   {"job shared 0,1", "job shared 0,1"},
-		gpus + sbatch + srun + viz:      {"job shared 0,1", "job shared 0,1"},
-		gpus + srun:                     {"gpus  0,1", "  "},
-		gpus + srun + viz:               {"default exclusive 0,1", "default exclusive 0,1"},
-		gpus + " env=SPANK_GPU_CMODE=x": {"gpus  0,1", "  "},
-		sbatch + viz:                    {"job shared ", "  "},
+	nodes := []slurmconf.Node{
+		{Listed: true, Contained: true, Gres: "gpu:2"},
+		{Listed: true, Contained: true, Gres: "gpu:2", Constrained: true},
+		{Listed: true, Gres: "gpu:2"}, // here the prolog's list may be wrong
+	}
+	for words, want := range map[string][3]string{
+		gpus:                            {"", "", ""},
+		gpus + sbatch:                   {"job shared [0,1]", "job shared [0,1]", "job shared"},
+		gpus + sbatch + srun + viz:      {"job shared [0,1]", "job shared [0,1]", "job shared"},
+		gpus + srun:                     {"gpus  [0,1]", "", ""},
+		gpus + srun + viz:               {"default exclusive [0,1]", "default exclusive [0,1]", "default exclusive"},
+		gpus + " env=SPANK_GPU_CMODE=x": {"gpus  [0,1]", "", ""},
+		sbatch + viz:                    {"job shared []", "", "job shared"},
+		viz:                             {"", "", "default exclusive"},
 	} {
 		r, err := parse(strings.Fields("prolog hook=2" + words))
 		require.NoError(t, err)
-		for i, fenced := range []bool{false, true} {
-			noted := worker{request: r, settings: settings}.toNote(slurmconf.Node{Gres: "gpu:2", Constrained: fenced})
-			assert.Equal(t, want[i], fmt.Sprintf("%s %s %s", noted.Kind, noted.Mode, noted.GPUs), words)
+		for i, node := range nodes {
+			noted := worker{request: r, settings: settings}.toNote(node)
+			got := fmt.Sprint(noted.Kind, " ", noted.Mode)
+			if noted.GPUs != nil {
+				got += " [" + *noted.GPUs + "]"
+			}
+			assert.Equal(t, want[i], strings.TrimSpace(got), words)
 		}
 	}
 }
 
-func TestControllersListIsBelievedOnlyIfNoUserCanHaveWrittenIt(t *testing.T) {
-	const others = "JobId=7 JobName=x\n   NodeList=n[1-3]\n   NumNodes=3 NumCPUs=3\n     Nodes=n3 CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:7)\n"
-	for lines, want := range map[string]string{
-		"Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES=gpu:4(IDX:0-3)":                         "0,1,2,3",
-		"Nodes=n1 CPU_IDs=0 Mem=0 GRES=nic:1(IDX:0),gpu:a:2(IDX:1,4),gpu:b:1(IDX:6)": "1,4,6",
-		"Nodes=n1 CPU_IDs=0 Mem=0 GRES=tmp(CNT:5),gpu(IDX:2)":                        "2",
-		"Nodes=n1 CPU_IDs=0 Mem=0 GRES=":                                             "",
-		"Nodes=n1 CPU_IDs=0 Mem=0 GRES=gpu:0(IDX:N/A)":                               "",
-		"Nodes=n1 GRES=gpu:4(IDX:0-3)\nNodes=n1 CPU_IDs=0 Mem=0 GRES=":               "scontrol has 2 lines for this node",
-		"": "scontrol has 0 lines for this node",
+func TestNotesListCountsOnlyWhereThePrologKnowsTheGPUs(t *testing.T) {
+	for name, c := range map[string]struct {
+		node       slurmconf.Node
+		note, want string
+	}{
+		"contain":                 {slurmconf.Node{Listed: true, Contained: true, Gres: "gpu:a:4,shard:8"}, `,"gpus":"3"`, "3"},
+		"no contain":              {slurmconf.Node{Listed: true, Gres: "gpu:4"}, `,"gpus":"3"`, "1"},
+		"two types":               {slurmconf.Node{Listed: true, Contained: true, Gres: "gpu:a:2,gpu:b:2"}, `,"gpus":"3"`, "1"},
+		"a dynamic node":          {slurmconf.Node{Contained: true, Gres: "gpu"}, `,"gpus":"3"`, "1"},
+		"contain since the start": {slurmconf.Node{Listed: true, Contained: true, Gres: "gpu:4"}, "", "1"},
 	} {
-		got, err := controller{7, func(string, ...string) (string, error) { return others + lines + "\n", nil }}.gpusOn("n1")
-		if err != nil {
-			got = err.Error()
-		}
-		assert.Equal(t, want, got, lines)
+		root := newRoot(t)
+		require.NoError(t, rundir.Under(root).Create())
+		require.NoError(t, os.WriteFile(root+"/run/gpu_cmode/job7", []byte(`{"version":1,"mode":"shared"`+c.note+"}"), 0o600))
+		h := host{gpus: cmode.NewNode(root, config.Settings{}, c.node, nil, nil), slurm: c.node}
+		w := worker{request: request{step: cmode.Step{Job: 7}, node: "n1"}}
+		got, err := w.completePlan(plan{}, h, answering("7", "x", "Nodes=n1 GRES=gpu:1(IDX:1)", "")).grant.OfJob(time.Minute)
+		require.NoError(t, err)
+		assert.Equal(t, c.want, got, name)
 	}
 }

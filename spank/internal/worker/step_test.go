@@ -21,7 +21,7 @@ func TestExternStepsWorkerEndsAfterItsClaim(t *testing.T) {
 	root, driver := newRoot(t), mock.New(0)
 	require.NoError(t, rundir.Under(root).Create())
 	require.NoError(t, os.WriteFile(root+"/run/gpu_cmode/job7", []byte(`{"version":1,"mode":"shared","gpus":"0"}`), 0o600))
-	require.NoError(t, os.WriteFile(root+"/slurm.conf", []byte("GresTypes=gpu"), 0o644))
+	require.NoError(t, os.WriteFile(root+"/slurm.conf", []byte("PrologFlags=contain\nNodeName=n1 Gres=gpu"), 0o644))
 	slurmstepd, channel := socketPair(t)
 	defer slurmstepd.close()
 	task, tasksEnd := socketPair(t)
@@ -31,7 +31,7 @@ func TestExternStepsWorkerEndsAfterItsClaim(t *testing.T) {
 
 	ended := make(chan struct{})
 	go func() {
-		words := strings.Fields("step hook=2 job=7 step=4294967292 env=SLURM_CONF=" + root + "/slurm.conf")
+		words := strings.Fields("step hook=2 node=n1 job=7 step=4294967292 env=SLURM_CONF=" + root + "/slurm.conf")
 		Serve(words, os.NewFile(uintptr(channel), "hooks"), root, func(config.Settings) nvidia.Driver { return driver })
 		close(ended)
 	}()

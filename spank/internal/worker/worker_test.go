@@ -80,11 +80,6 @@ func FuzzProtocol(f *testing.F) {
 	})
 }
 
-func TestPartitionIsTheJobsOwnAmongItsArrays(t *testing.T) {
-	assert.Equal(t, "viz", partitionOf("7", "71 all\n7 viz\n8 all\n"))
-	assert.Empty(t, partitionOf("7", "71 viz\n"))
-}
-
 func TestOnlyAZeroSaysThatATaskMayUseAFile(t *testing.T) {
 	assert.Equal(t, fence.Answer{nil, unix.EPERM, unix.ENOENT, unix.Errno(0)}, parseAnswer("0 1 2 x "))
 }
