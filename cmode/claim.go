@@ -109,8 +109,9 @@ func (n *Node) jobHolds(req stepRequest, facts fence.Facts, task fence.Fence) bo
 	for _, device := range task.Usable {
 		r, _ := n.records.load(device)
 		live, _ := n.steps.split(r)
+		_, neededChange := n.lastRead.Load(device)
 		// A dead claim counts for the mode, since its restore may have failed.
-		if slices.ContainsFunc(live, isJobs) && r.wanted(r.Claims) == req.Mode && facts.Includes(device, likelyIndex(facts.Worker, device, r), false) {
+		if slices.ContainsFunc(live, isJobs) && !neededChange && r.wanted(r.Claims) == req.Mode && facts.Includes(device, likelyIndex(facts.Worker, device, r), false) {
 			held++
 		}
 	}

@@ -232,6 +232,10 @@ func TestStepWithNoRequestRunsOnALostGPUOnlyIfItsJobHoldsThatMode(t *testing.T) 
 		h.failOn("Describe", lost)
 		result := terminal.launchWith(h.node(), terminal.grant("0,1"), c.ask)[0]
 		assert.Equal(t, []bool{c.runs, c.runs}, []bool{result.Err == nil, result.InForce}, name)
+
+		h.driver.Poke(0, nvidia.Prohibited)
+		h.failOn("SetMode", lost)
+		assert.Error(t, terminal.launchWith(h.node(), terminal.grant("0,1"), c.ask)[0].Err, "the driver says that it has another mode: "+name)
 		script.die()
 	}
 }
