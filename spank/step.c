@@ -39,9 +39,7 @@ static bool has_list(struct hook h, uint32_t id)
 /* Slurm can skip a requeued job's prolog, which then leaves no note. The worker checks the partition. */
 static bool may_have_missed_default(struct hook h, uint32_t id)
 {
-	if (id != BATCH_STEP && !has_var(h, "SLURM_RESTART_COUNT"))
-		return false;
-	return has_list(h, id) && names_partition_with_default(h);
+	return (id == BATCH_STEP ? has_list(h, id) : has_var(h, "SLURM_RESTART_COUNT")) && names_partition_with_default(h);
 }
 
 static bool inherits_our_daemon(struct hook h)

@@ -167,3 +167,18 @@ func TestPromiseStrictDefaultPassesOverANodeWithShards(t *testing.T) {
 	first.Finish()
 	r.N1.SetModes("EEEE")
 }
+
+func TestPromiseStepWithoutAListGetsThePartitionsDefaultAfterARequeue(t *testing.T) {
+	// A slurmd that started without the plugin runs no prolog for it.
+	r := rig.Own(t, cluster.Options{NoPlugin: true, Unfenced: true})
+	r.Plugstack("required gpu_cmode.so partition_default=shared:Viz")
+	assert.Equal(t, shared, r.Batch("sbatch -p Viz -N2 --exclusive", "SLURM_RESTART_COUNT=1 srun -N1 -n1 -w n2 $Q | uniq"))
+}
+
+func TestStepThatInheritsItsScriptsModeYieldsAlsoWhereTheNodeHasNotedThePartitionsDefault(t *testing.T) {
+	r := rig.Own(t, cluster.Options{Conf: noContain.Conf, Unfenced: true, Plugin: "partition_default=exclusive:Viz"})
+	assert.Equal(t, prohibited, r.Batch("sbatch -p Viz -N2 --exclusive --gpu_cmode=shared", `
+		srun="srun --overlap -N1 -n1 -w n2"
+		$srun --gpu_cmode=prohibited hold a & until [ -e a.up ]; do sleep 0.1; done
+		$srun $Q | uniq; touch a.go; wait`))
+}

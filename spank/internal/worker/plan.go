@@ -49,7 +49,7 @@ func (w worker) completePlan(p plan, h host, slurm controller) plan {
 		}
 	case noted.Mode != "" || noteErr != nil:
 		p.ask = w.notedAsk(noted, noteErr)
-	case p.hasList:
+	default:
 		mode, err := w.missedDefault(slurm)
 		p.ask = cmode.Ask{Request: config.Request{Mode: mode}, Source: cmode.FromPartition}
 		if err != nil {
@@ -57,7 +57,10 @@ func (w worker) completePlan(p plan, h host, slurm controller) plan {
 		}
 	}
 	script, _ := config.ParseRequest(w.env[resultVar], nil) // it is absent outside a script
-	p.ask.Outer = cmp.Or(noted.Request, script)
+	p.ask.Outer = cmp.Or(script, noted.Request)
+	if noted.Kind == cmode.JobNote {
+		p.ask.Outer = noted.Request
+	}
 	p.ask.WantsOneDaemon = script.MPS || p.ask.Source == cmode.FromJob
 	return p
 }
