@@ -112,5 +112,8 @@ clean:
 deb rpm: dist $(BUILD)/slurm-version
 	@CPPFLAGS='$(CPPFLAGS)' scripts/package/build $@ $(BUILD)
 
-check lint test test-boot test-clients test-packages test-portability test-matrix demo soak bench:
+check lint test test-boot test-clients test-packages test-portability test-matrix demo bench:
 	@scripts/testing/$@
+
+soak:
+	@scripts/testing/soak -sites 40 -tasks 3000

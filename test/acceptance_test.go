@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/test/internal/cluster"
 	"gpu_cmode/test/internal/rig"
@@ -36,7 +37,7 @@ func TestAcceptanceScriptFailsIfItsBatchJobDrainsANode(t *testing.T) {
 	assert.Equal(t, 1, result.Code)
 	assert.Contains(t, result.Out, `FAIL  a batch job with a request leaves its nodes in service: wanted "", got "n1: Epilog error"`)
 	r.Admin(r.Login, "scontrol update node=n1 state=resume")
-	restartSlurmd(t, r) // or the node would count as silent until Slurm's next ping
+	require.NoError(t, r.N1.RestartSlurmd()) // or the node would count as silent until Slurm's next ping
 }
 
 func TestAcceptanceScriptTestsEachNodeByItsOwnSettings(t *testing.T) {

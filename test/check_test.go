@@ -237,7 +237,7 @@ func TestHealthCheckRepairsFirstAndDrainsOnlyIfThatFails(t *testing.T) {
 	r.N1.ResetDriver()
 	r.Until("the last check has ended", noCheckRuns)
 	r.Admin(r.Login, "scontrol update node=n1 state=resume")
-	restartSlurmd(t, r) // or the node would count as silent until Slurm's next ping
+	require.NoError(t, r.N1.RestartSlurmd()) // or the node would count as silent until Slurm's next ping
 }
 
 func TestPromiseSlipInPlugstackDrainsNoNodeThroughTheHealthRecipes(t *testing.T) {

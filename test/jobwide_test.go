@@ -36,14 +36,6 @@ func TestPromiseJobWideModeHoldsOnEveryNode(t *testing.T) {
 	})
 }
 
-func TestWithoutContainOnlyStepsGetTheMode(t *testing.T) {
-	r := rig.Own(t, noContain)
-	r.OK("sbatch -N2 --gres gpu:1 --gpu_cmode=shared --wrap 'srun true; hold a'")
-	r.Reached("a")
-	assert.Equal(t, "SEEE EEEE", r.N1.Modes()+" "+r.N2.Modes())
-	r.Continue("a")
-}
-
 func TestPromiseJobWideFailureNeitherDrainsNorRequeues(t *testing.T) {
 	r := rig.Own(t, cluster.Options{})
 	r.Plugstack("required gpu_cmode.so timeout=" + timeout)

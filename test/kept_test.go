@@ -76,17 +76,6 @@ func TestStepsChangeExactlyTheirOwnGPUs(t *testing.T) {
 	}
 }
 
-func TestArrayTasksHoldTheirGPUsSeparately(t *testing.T) {
-	r := rig.Usual(t)
-	r.OK(`sbatch -w n1 -a 0-1 --gres gpu:1 --gpu_cmode=shared --wrap 'hold a$SLURM_JOB_GPUS'`)
-	r.Reached("a0")
-	r.Reached("a1")
-	assert.Equal(t, "SSEE", r.N1.Modes())
-	r.Continue("a0")
-	r.Until("the first is restored", func() bool { return r.N1.Modes() == "ESEE" })
-	r.Continue("a1")
-}
-
 func TestHeterogeneousJobsChangeOnlyComponentsWithGPUs(t *testing.T) {
 	// Only the backfill scheduler starts heterogeneous jobs. Without a fence, a component with no GPU can open some.
 	r := rig.Own(t, cluster.Options{Unfenced: true, Conf: []string{

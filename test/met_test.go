@@ -1,7 +1,6 @@
 package test
 
 import (
-	"cmp"
 	"slices"
 	"strings"
 	"testing"
@@ -52,7 +51,6 @@ func (w way) judge(r *rig.Rig, mode string) (rig.Verdict, string) {
 // site is a cluster whose GPUs are exclusive.
 type site struct {
 	cluster.Options
-	mode      string         // the one that jobs ask for, if not shared
 	prepare   func(*rig.Rig) // runs once slurmd does
 	mayRefuse func(way) bool // all other cells must be met
 	shapes    []string       // if not all
@@ -60,48 +58,32 @@ type site struct {
 
 func always(way) bool { return true }
 
-// hasPartOfTheNode is where a doubt about Slurm's list can matter.
-func hasPartOfTheNode(w way) bool { return w.gpus != "--exclusive" }
-
+// sites returns two ordinary ones, which so run on every Slurm and cgroup version, and those that test/soak does not draw.
 func sites() map[string]site {
-	all := map[string]site{}
-	for _, flags := range []string{"", "Alloc", "contain"} {
-		conf := []string{"PrologFlags=" + flags}
-		all["fence,"+flags] = site{Options: cluster.Options{Conf: conf}}
-		all["no fence,"+flags] = site{Options: cluster.Options{Conf: conf, Unfenced: true}}
-	}
-	unfenced := func(o cluster.Options) cluster.Options { o.Unfenced = true; return o }
 	onEachNode := func(script string) func(*rig.Rig) {
 		return func(r *rig.Rig) { r.Admin(r.N1, script); r.Admin(r.N2, script) }
 	}
-	odd := map[string]site{
-		"MIG on another card":        {Options: cluster.Options{MIG: []int{3}, Unfenced: true}, mayRefuse: hasPartOfTheNode},
-		"a MIG instance":             {Options: cluster.Options{MIG: []int{0}}},
-		"a MIG instance, prohibited": {Options: cluster.Options{MIG: []int{0}}, mode: "prohibited", mayRefuse: always},
-		"two models":                 {Options: cluster.Options{Unfenced: true}, prepare: onEachNode("touch /driver/fast.3"), mayRefuse: hasPartOfTheNode},
+	// Jobs start sooner under Slurm's default.
+	const noFlags = "PrologFlags="
+	return map[string]site{
+		"the usual site":   {},
+		"Slurm's defaults": {Options: slurmsDefaults},
 		// With --gpus-per-task, the slurmstepd of 26.05 crashes there, also without the plugin.
 		"no_consume": {Options: cluster.Options{Gres: "gpu:no_consume:4", Unfenced: true}, mayRefuse: always, shapes: []string{"--gres=gpu:1", "--exclusive", noGPU}},
 		"another GRES is no_consume": {Options: cluster.Options{
-			Gres: "gpu:4,gpumem:no_consume:24G", Conf: []string{"GresTypes=gpu,gpumem"}, Unfenced: true,
+			Gres: "gpu:4,gpumem:no_consume:24G", Conf: []string{"GresTypes=gpu,gpumem", noFlags}, Unfenced: true,
 			GresConf: "Name=gpu File=/dev/nvidia[0-3]\nName=gpumem Count=24G Flags=CountOnly",
 		}},
 		"no GRES": {
-			Options: cluster.Options{Gres: "tmp:1", GresConf: "Name=tmp Count=1", Conf: []string{"GresTypes=tmp"}}, mayRefuse: always, shapes: []string{"--exclusive", noGPU},
+			Options:   cluster.Options{Gres: "tmp:1", GresConf: "Name=tmp Count=1", Conf: []string{"GresTypes=tmp", noFlags}},
+			mayRefuse: always, shapes: []string{"--exclusive", noGPU},
 		},
 		// Slurm fences off the device numbers that the files had when slurmd started.
 		"the fence has failed": {
-			prepare: onEachNode("for n in 0 1 2 3; do rm /dev/nvidia$n; mknod -m 666 /dev/nvidia$n c 120 $n; done"), mayRefuse: hasPartOfTheNode,
+			Options: noContain, mayRefuse: func(w way) bool { return w.gpus != "--exclusive" },
+			prepare: onEachNode("for n in 0 1 2 3; do rm /dev/nvidia$n; mknod -m 666 /dev/nvidia$n c 120 $n; done"),
 		},
-		"shards":               {Options: unfenced(sharing("shard")), mayRefuse: func(w way) bool { return w.gpus == "--exclusive" }},
-		"shards without Type=": {Options: untypedShards(), mayRefuse: func(way) bool { return cluster.Slurm() <= 2311 }},
 	}
-	for name, s := range odd {
-		if name != "no_consume" { // the others keep Slurm's default, under which jobs start sooner
-			s.Conf = append(s.Conf, "PrologFlags=")
-		}
-		all[name] = s
-	}
-	return all
 }
 
 // allowed lists the verdicts with which a cell passes.
@@ -149,7 +131,7 @@ func TestPromiseRequestIsMetOrRefused(t *testing.T) {
 				for _, command := range []string{"srun", "sbatch", "salloc", "jobid"} {
 					for _, gpus := range s.shapes {
 						w := way{by, command, gpus}
-						verdict, output := w.judge(r, cmp.Or(s.mode, "shared"))
+						verdict, output := w.judge(r, "shared")
 						assert.Contains(t, s.allowed(name, w), verdict, "%+v\n%s", w, output)
 					}
 				}

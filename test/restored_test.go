@@ -2,7 +2,6 @@ package test
 
 import (
 	"os"
-	"strings"
 	"testing"
 	"time"
 
@@ -92,16 +91,10 @@ func TestRequeuedJobIsRestoredAndAsksAgain(t *testing.T) {
 	})
 }
 
-func restartSlurmd(t *testing.T, r *rig.Rig) {
-	r.Admin(r.N1, "pid=$(cat /run/slurmd.pid); kill $pid; while [ -e /proc/$pid ]; do sleep 0.1; done")
-	require.NoError(t, r.N1.StartSlurmd())
-	r.Until("slurmd is back", func() bool { return strings.Count(r.N1.Log(), "slurmd started on") == 2 })
-}
-
 func TestClaimSurvivesARestartOfSlurmd(t *testing.T) {
 	r := rig.Own(t, cluster.Options{})
 	job := r.Hold("alice", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=shared bash -c 'hold a; $Q'")
-	restartSlurmd(t, r)
+	require.NoError(t, r.N1.RestartSlurmd())
 	r.OK("srun -w n1 true")
 	r.Settled()
 	assert.Equal(t, shared, job.Finish().Out)

@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/test/internal/cluster"
 	"gpu_cmode/test/internal/rig"
@@ -99,7 +100,7 @@ func TestPromiseSwitchingThePluginOnAndOffHarmsNoJobThatAskedForNothing(t *testi
 	r.Reached("enabled")
 
 	assert.Contains(t, r.Admin(r.N1, "gpu-cmode enable"), "gpu_cmode.so\nLeft to do on this host:\n  systemctl restart slurmd\n  gpu-cmode check")
-	restartSlurmd(t, r)
+	require.NoError(t, r.N1.RestartSlurmd())
 	r.Prints("srun -w n1 --gres gpu:1 --gpu_cmode=prohibited cuda-modes; srun -w n1 --gres gpu:1 cuda-modes", "modes prohibited", "modes shared")
 	pass("enabled")
 	assert.Contains(t, r.Admin(r.N1, "gpu-cmode enable default=exclusive"), "gpu_cmode.so default=exclusive\nLeft to do on this host:\n  gpu-cmode reset\n")

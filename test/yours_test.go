@@ -84,16 +84,6 @@ func TestPromiseFencedTaskGetsTheGPUItSees(t *testing.T) {
 	}
 }
 
-func TestUnfencedTaskGetsTheGPUThatCUDAWillUse(t *testing.T) {
-	options := scrambled
-	options.Unfenced = true
-	r := rig.Own(t, options)
-	other := r.Hold("bob", "a", "srun -w n1 --gres gpu:1 hold a")
-	r.Prints("srun -w n1 --gres gpu:2 --gpu_cmode=shared bash -c 'echo $CUDA_VISIBLE_DEVICES; $U'",
-		"1,2", "GPU-n1-5, "+exclusive, "GPU-n1-0, "+shared, "GPU-n1-7, "+shared, "GPU-n1-2, "+exclusive)
-	other.Finish()
-}
-
 func TestPromiseTasksNeverTouchTheJobsOtherGPUs(t *testing.T) {
 	tasks := 32
 	if cluster.CgroupV2() && cluster.Slurm() <= 2302 {

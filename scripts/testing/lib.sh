@@ -130,17 +130,18 @@ go_tool() {
 # Slurm in $root, and the stand-ins for NVIDIA's software.
 build_kit() {
 	local cc=(gcc -O2 -Wall -Wextra -Werror -isystem "$(scripts/build/nvml-headers)")
-	local library=("${cc[@]}" -shared -fPIC) nvml=$build/libnvidia-ml.so.1 plugin
+	local library=("${cc[@]}" -shared -fPIC) nvml=$build/libnvidia-ml.so.1 plugin program
 	make_for_root all
 	"${library[@]}" -Wl,-soname,libnvidia-ml.so.1 -o "$nvml" test/standin/nvml.c
 	"${library[@]}" -DINCOMPLETE -o "$build/incomplete.so" test/standin/nvml.c
 	"${library[@]}" -o "$build/libcuda.so.1" -Wl,-soname,libcuda.so.1 test/standin/cuda.c "$nvml"
 	"${cc[@]}" -o "$build/nvidia-cuda-mps-control" test/standin/mps-control.c
 	"${cc[@]}" -o "$build/nvidia-cuda-mps-server" test/standin/mps-server.c "$build/libcuda.so.1" "$nvml"
-	"${cc[@]}" -o "$build/cuda-app" test/standin/cuda-app.c "$build/libcuda.so.1" "$nvml"
-	"${cc[@]}" -o "$build/cuda-modes" test/standin/cuda-modes.c "$build/libcuda.so.1" "$nvml"
+	for program in cuda-app cuda-modes; do
+		"${cc[@]}" -o "$build/$program" test/standin/$program.c "$build/libcuda.so.1" "$nvml"
+	done
 	"${library[@]}" -o "$build/spy.so" test/standin/spy.c
-	for plugin in lua picky lookout usershm; do
+	for plugin in lua picky lookout usershm witness; do
 		"${library[@]}" -I"$root/opt/include" -o "$build/$plugin.so" test/standin/$plugin.c
 	done
 	"${cc[@]}" -o "$build/nvidia-smi" test/standin/nvidia-smi.c "$nvml"

@@ -1,166 +1,161 @@
-// Command soak runs many short jobs with mixed modes, overlapping steps, a slow driver, cancels,
-// signals and suspensions, and then one step with thousands of tasks.
+// Command soak draws sites, starts a test cluster for each, and runs and judges drawn jobs there.
+// docs/testing.md says what is drawn.
 package main
 
 import (
-	_ "embed" // for the probe
-	"errors"
+	_ "embed" // for the puppet
 	"flag"
 	"fmt"
 	"math/rand/v2"
 	"os"
-	"regexp"
 	"strings"
-	"sync"
 	"time"
 
 	"gpu_cmode/test/internal/cluster"
 )
 
-//go:embed probe.sh
-var probe string
+//go:embed puppet.sh
+var puppet string
 
-// Six jobs at a time keep both nodes' GPUs busy, and bound the processes.
-const submitters = 6
+var (
+	sites    = flag.Int("sites", 8, "how many sites to draw")
+	seed     = flag.Uint64("seed", 1, "which sites and jobs to draw")
+	only     = flag.Int("site", 0, "run only the site with this number")
+	tasks    = flag.Int("tasks", 0, "end with one more site, for one step with so many tasks")
+	released = flag.Bool("released", false, "test the last released version, and not this checkout")
+)
 
-// An srun that asks for its step while the job is suspended asks again only after SlurmctldTimeout,
-// and never within a minute. A job may do so itself, after it has queued behind others that did.
-const jobLimit = 4 * time.Minute
+// A site mostly waits for Slurm, so several can share two CPUs.
+const sitesAtOnce = 4
+
+type counts struct{ sites, jobs, met, refused, faults int }
+
+func (c *counts) add(more counts) {
+	*c = counts{c.sites + more.sites, c.jobs + more.jobs, c.met + more.met, c.refused + more.refused, c.faults + more.faults}
+}
+
+func (c *counts) String() string {
+	return fmt.Sprintf("%d sites, %d jobs, %d met, %d refused as listed, %d faults", c.sites, c.jobs, c.met, c.refused, c.faults)
+}
 
 func main() {
-	count := flag.Int("jobs", 500, "how many jobs to run")
-	seed := flag.Uint64("seed", 1, "which jobs to run")
-	tasks := flag.Int("tasks", 3000, "how many tasks the last step has")
 	flag.Parse()
-	time.AfterFunc(15*time.Minute+time.Duration(*count)*2*time.Second, func() { exit(errors.New("out of time")) })
-	exit(errors.Join(soak(*count, *seed), largeStep(*tasks)))
-}
-
-func largeStep(tasks int) error {
-	c, err := cluster.Start(cluster.Options{Conf: []string{fmt.Sprint("MaxTasksPerNode=", tasks), "MessageTimeout=100"}})
-	if err != nil {
-		return err
+	first, last := 1, *sites
+	if *only != 0 {
+		first, last = *only, *only
 	}
-	defer c.Close()
-	srun := fmt.Sprint("srun -w n1 --overcommit -n ", tasks, " --gres gpu:1 --gpu_cmode=shared printenv SLURM_STEP_GPU_CMODE")
-	result := c.Login.StartWithin(10*time.Minute, "alice", srun).Wait()
-	got := strings.Count(result.Out, "shared")
-	fmt.Printf("tasks of one step that got their mode: %d of %d\n", got, tasks)
-	if got != tasks || result.Code != 0 || !cluster.Poll(c.Idle) || c.N1.Modes() != "EEEE" {
-		return fmt.Errorf("the large step left modes %s and nodes %s: %s", c.N1.Modes(), c.NodeStates(), result)
+	if flag.NArg() > 0 || first < 1 || last < first {
+		fmt.Fprintln(os.Stderr, "soak: give only flags, and at least one site")
+		os.Exit(2)
 	}
-	return nil
-}
-
-func exit(err error) {
-	if err != nil {
-		fmt.Fprintln(os.Stderr, "soak:", err)
+	fmt.Printf("Seed %d, on Slurm %s with stand-in GPUs\n", *seed, os.Getenv("TEST_SLURM"))
+	results, slots := make(chan counts), make(chan struct{}, sitesAtOnce)
+	go func() {
+		for number := first; number <= last; number++ {
+			slots <- struct{}{}
+			go func() {
+				results <- runSite(number)
+				<-slots
+			}()
+		}
+	}()
+	var all counts
+	for range last - first + 1 {
+		all.add(<-results)
+	}
+	if *tasks > 0 {
+		all.add(runLargeStep(*tasks))
+	}
+	fmt.Println(&all)
+	if all.faults > 0 {
 		os.Exit(1)
 	}
-	os.Exit(0)
 }
 
-type run struct {
-	*cluster.Cluster
-	mu                            sync.Mutex
-	cancelled, suspended, refused int
-	failed                        []string
-}
-
-func soak(count int, seed uint64) error {
-	c, err := cluster.Start(cluster.Options{Plugin: "allow=shared,exclusive,prohibited,mps", Conf: []string{"SlurmctldTimeout=60"}})
-	if err != nil {
-		return err
+// runSite stops at the site's first fault, after which the judge no longer knows what is right.
+func runSite(number int) (c counts) {
+	d := dice{rand.New(rand.NewPCG(*seed, uint64(number)))}
+	r := &run{
+		site: drawSite(d), nodes: map[*node]*nodeState{}, files: map[string]*os.File{},
+		jobs: map[*job]*jobState{}, arrays: map[string]string{}, steps: map[*step]map[*node][]outcome{}, refused: map[*job]bool{},
 	}
-	defer c.Close()
-	c.Command("probe", probe)
-	// Slow in different places, so that signals land in the middle of each.
-	c.N1.Faults("nvmlInit_v2 -1 sleep 300")
-	c.N2.Faults("nvmlInit_v2 -1 sleep 50", "nvmlDeviceSetComputeMode -1 sleep 100")
-	fmt.Printf("Running %d jobs, seed %d, on Slurm %s with stand-in GPUs\n", count, seed, os.Getenv("TEST_SLURM"))
-
-	r, random := &run{Cluster: c}, rand.New(rand.NewPCG(seed, 0))
-	var running sync.WaitGroup
-	slots := make(chan struct{}, submitters)
-	for number := range count {
-		j := randomJob(random, number)
-		slots <- struct{}{}
-		running.Add(1)
-		go func() {
-			defer running.Done()
-			r.submit(j)
-			<-slots
-		}()
-	}
-	running.Wait()
-	return r.report()
-}
-
-func (r *run) submit(j job) {
-	process := r.Login.StartWithin(jobLimit, "alice", j.script)
-	harmed := false
-	if j.harm != "" {
-		time.Sleep(j.harmAfter)
-		harmed = r.Login.Root(`job=$(squeue -hn `+j.name+` -o %i) && [ "$job" ] && `+j.harm).Code == 0
-	}
-	result := process.Wait()
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	switch {
-	case result.Code == 0 && harmed && j.harm == suspension:
-		r.suspended++
-	case result.Code == 0:
-	case j.harm != "" && j.harm != suspension:
-		r.cancelled++
-	case j.mayRefuse && strings.Contains(result.Err, "wait for that step"):
-		r.refused++
-	default:
-		r.failed = append(r.failed, j.script+"\n"+result.String())
-	}
-}
-
-func (r *run) report() error {
-	if !cluster.Poll(r.Empty) {
-		return errors.New("jobs did not end:\n" + r.Run("squeue").Out)
-	}
-	checks, err := os.ReadFile(r.Home("checks"))
-	if err != nil {
-		return err
-	}
-	var wrong, unrestored, leftovers []string
-	for line := range strings.Lines(string(checks)) {
-		if !strings.HasPrefix(line, "right") {
-			wrong = append(wrong, strings.TrimSpace(line))
+	began := time.Now()
+	defer func() {
+		c = r.count()
+		switch found := recover().(type) {
+		case nil:
+			fmt.Printf("site %d: %d jobs in %s\n", number, c.jobs, time.Since(began).Round(time.Second))
+		case fault:
+			c.faults++
+			fmt.Print(r.describe(number, found))
+		default:
+			panic(found)
 		}
+		r.close()
+	}()
+	r.begin()
+	for _, a := range r.site.drawPlan(d) {
+		r.do(a)
 	}
-	changes := 0
-	for _, node := range r.Nodes() {
-		changes += node.Calls("nvmlDeviceSetComputeMode")
-		for device, mode := range node.Modes() {
-			if mode != 'E' {
-				unrestored = append(unrestored, cluster.UUID(node.Name, device))
+	until("the nodes to be idle", forController, r.Idle)
+	for _, n := range r.site.nodes {
+		r.nodes[n].compareEnd()
+	}
+	return c
+}
+
+func (r *run) begin() {
+	var err error
+	r.Cluster, err = cluster.Start(r.site.options(*released))
+	must(err)
+	for i, host := range r.Nodes() {
+		n := r.site.nodes[i]
+		r.nodes[n] = newNodeState(r.site, n, host)
+		host.SetModes(strings.Repeat(strings.ToUpper(string(r.site.firstMode[:1])), len(n.cards)))
+		host.Faults(n.slow)
+		if r.site.listsFenced {
+			host.ListFencedGPUs()
+		}
+		for _, c := range n.cards {
+			if c.fast {
+				host.MakeFaster(c.device)
 			}
 		}
-		leftovers = append(leftovers, node.Leftovers()...)
 	}
-	fmt.Printf("%d checks, %d changes of mode; %d jobs cut short by a signal, %d suspended, %d with a step rightly refused\n",
-		strings.Count(string(checks), "\n"), changes, r.cancelled, r.suspended, r.refused)
+}
 
-	for _, kind := range []struct {
-		name  string
-		found []string
-	}{
-		{"wrong modes", wrong},
-		{"GPUs not restored", unrestored},
-		{"drained nodes", strings.Fields(r.Run("sinfo -hRN -o %N").Out)},
-		{"leftover files or processes", leftovers},
-		{"alarms in slurmd's log", regexp.MustCompile(`.*gpu_cmode: .*(cannot restore|cannot stop|has died|leaving|trying again|from memory).*`).FindAllString(r.N1.Log()+r.N2.Log(), -1)},
-		{"jobs that failed otherwise", r.failed},
-	} {
-		fmt.Printf("%s: %d\n", kind.name, len(kind.found))
-		if len(kind.found) > 0 {
-			err = errors.Join(err, errors.New(strings.Join(kind.found[:min(len(kind.found), 5)], "\n")))
+func (r *run) close() {
+	if r.Cluster != nil {
+		r.Close()
+	}
+	for _, file := range r.files {
+		_ = file.Close()
+	}
+}
+
+// count leaves out of met and refused the jobs that a fault has cut short.
+func (r *run) count() counts {
+	c := counts{sites: 1, jobs: len(r.jobs)}
+	for j, state := range r.jobs {
+		switch {
+		case !state.isOver:
+		case r.refused[j]:
+			c.refused++
+		default:
+			c.met++
 		}
 	}
-	return err
+	return c
+}
+
+func (r *run) describe(number int, found fault) string {
+	again := fmt.Sprintf("%s -seed %d -site %d", os.Getenv("SOAK_COMMAND"), *seed, number)
+	if *released {
+		again += " -released"
+	}
+	text := fmt.Sprintf("\n=== site %d\n%s\nWhat was done:\n%s\n\n", number, r.site, strings.Join(r.history, "\n"))
+	if *only != 0 && r.Cluster != nil {
+		text += r.Logs() + "\n"
+	}
+	return text + fmt.Sprintf("FAULT on site %d: %s\nTo run only this site: %s\n\n", number, found, again)
 }

@@ -139,10 +139,26 @@ func (h *Host) StartSlurmd() error {
 		command = "rm -f /etc/slurm && slurmd --conf-server login"
 	}
 	if h.cluster.Options.Dynamic && h.Name == "n2" {
-		command += " -Z --conf '" + h.cluster.Options.hardware() + "'"
+		command += " -Z --conf '" + h.cluster.Options.hardware(h.Name) + "'"
 	}
 	_, err := fmt.Fprintln(h.alive, command, "-N", h.Name)
 	return err
+}
+
+// RestartSlurmd waits until the new daemon has started.
+func (h *Host) RestartSlurmd() error {
+	starts := func() int { return strings.Count(h.Log(), "slurmd started on") }
+	before := starts()
+	if err := h.must("pid=$(cat /run/slurmd.pid); kill $pid; while [ -e /proc/$pid ]; do sleep 0.1; done"); err != nil {
+		return err
+	}
+	if err := h.StartSlurmd(); err != nil {
+		return err
+	}
+	if !Poll(func() bool { return starts() > before }) {
+		return errors.New(h.Name + ": slurmd did not start again")
+	}
+	return nil
 }
 
 // Etc writes a file in /etc/slurm, which all hosts share.

@@ -14,6 +14,7 @@ type Options struct {
 	Devices      []int    // each node's device numbers, in NVML's order
 	MIG          []int    // those of them that have MIG on
 	Gres         string   // each node's Gres= in slurm.conf
+	N2           *Cards   // if it has others than those three fields say
 	GresConf     string   // the whole of gres.conf
 	Conf         []string // lines that replace or add to those of slurm.conf; "Key=" drops one
 	Unfenced     bool     // ConstrainDevices=no
@@ -31,6 +32,19 @@ type Options struct {
 	Commands     map[string]string // scripts on every host's PATH, from the start
 	Files        map[string]string // more files in /etc/slurm
 	Show         []string          // directories of this machine that the hosts can read
+}
+
+// Cards is one node's GPUs.
+type Cards struct {
+	Devices, MIG []int
+	Gres         string
+}
+
+func (o Options) cardsOf(node string) Cards {
+	if node == "n2" && o.N2 != nil {
+		return *o.N2
+	}
+	return Cards{o.Devices, o.MIG, o.Gres}
 }
 
 // Numbered returns the device numbers 0 to count-1.
@@ -101,16 +115,19 @@ func (o Options) slurmConf() string {
 	if o.Namespaces != "" {
 		lines = append(lines, "NamespaceType=namespace/linux")
 	}
-	nodes := "NodeName=n[1-2] Port=[7001-7002] "
-	if o.Dynamic {
-		nodes = "MaxNodeCount=4\nTreeWidth=65533\nNodeName=n1 Port=7001 "
+	switch {
+	case o.Dynamic:
+		lines = append(lines, "MaxNodeCount=4", "TreeWidth=65533", "NodeName=n1 Port=7001 "+o.hardware("n1"))
+	case o.N2 != nil:
+		lines = append(lines, "NodeName=n1 Port=7001 "+o.hardware("n1"), "NodeName=n2 Port=7002 "+o.hardware("n2"))
+	default:
+		lines = append(lines, "NodeName=n[1-2] Port=[7001-7002] "+o.hardware("n1"))
 	}
-	return strings.Join(append(lines, nodes+o.hardware(),
-		"PartitionName=all Nodes=ALL Default=YES", "PartitionName=Viz Nodes=ALL\n"), "\n")
+	return strings.Join(append(lines, "PartitionName=all Nodes=ALL Default=YES", "PartitionName=Viz Nodes=ALL\n"), "\n")
 }
 
-func (o Options) hardware() string {
-	return fmt.Sprint("CPUs=", cmp.Or(o.CPUs, 320), " RealMemory=64000 Gres=", o.Gres)
+func (o Options) hardware(node string) string {
+	return fmt.Sprint("CPUs=", cmp.Or(o.CPUs, 320), " RealMemory=64000 Gres=", o.cardsOf(node).Gres)
 }
 
 func (o Options) cgroupConf() string {

@@ -20,11 +20,16 @@ func (h *Host) driverFile(name string) string {
 // UUID returns the UUID of a node's /dev/nvidiaN.
 func UUID(node string, device int) string { return fmt.Sprintf("GPU-%s-%d", node, device) }
 
-func (o Options) gpuList(node string) string {
+// devices returns the node's device numbers, in ascending order.
+func (h *Host) devices() []int {
+	return slices.Sorted(slices.Values(h.cluster.Options.cardsOf(h.Name).Devices))
+}
+
+func (c Cards) list(node string) string {
 	var list strings.Builder
-	for _, device := range o.Devices {
+	for _, device := range c.Devices {
 		mig := 0
-		if slices.Contains(o.MIG, device) {
+		if slices.Contains(c.MIG, device) {
 			mig = 1
 		}
 		fmt.Fprintln(&list, device, UUID(node, device), mig, 1)
@@ -35,7 +40,7 @@ func (o Options) gpuList(node string) string {
 // Modes returns the initial of each GPU's mode in the order of device numbers, as in "SEEP".
 func (h *Host) Modes() string {
 	var modes []byte
-	for _, device := range slices.Sorted(slices.Values(h.cluster.Options.Devices)) {
+	for _, device := range h.devices() {
 		digit, err := os.ReadFile(h.driverFile(fmt.Sprint("mode.", device)))
 		must(err)
 		modes = append(modes, modeDigits[digit[0]-'0'])
@@ -45,7 +50,7 @@ func (h *Host) Modes() string {
 
 // SetModes takes what Modes returns.
 func (h *Host) SetModes(modes string) {
-	for i, device := range slices.Sorted(slices.Values(h.cluster.Options.Devices)) {
+	for i, device := range h.devices() {
 		writeFile(h.driverFile(fmt.Sprint("mode.", device)), fmt.Sprint(strings.IndexByte(modeDigits, modes[i])), 0o644)
 	}
 }
@@ -65,7 +70,7 @@ func (h *Host) MPSFault(fault string) { writeFile(h.driverFile("mps"), fault, 0o
 
 // OpenGPUs returns the device numbers of the GPUs that some process has open.
 func (h *Host) OpenGPUs() (devices []int) {
-	for _, device := range slices.Sorted(slices.Values(h.cluster.Options.Devices)) {
+	for _, device := range h.devices() {
 		file, err := os.Open(h.driverFile(fmt.Sprint("open.", device)))
 		must(err)
 		if syscall.Flock(int(file.Fd()), syscall.LOCK_EX|syscall.LOCK_NB) != nil {
@@ -78,6 +83,11 @@ func (h *Host) OpenGPUs() (devices []int) {
 
 // ListFencedGPUs makes a fenced GPU keep its index and answer NO_PERMISSION.
 func (h *Host) ListFencedGPUs() { writeFile(h.driverFile("listed"), "", 0o644) }
+
+// MakeFaster makes a GPU another model, which CUDA numbers first.
+func (h *Host) MakeFaster(device int) {
+	writeFile(h.driverFile(fmt.Sprint("fast.", device)), "", 0o644)
+}
 
 // Calls counts the plugin's calls of an NVML function, or of any if the name is empty.
 func (h *Host) Calls(function string) int {
@@ -136,12 +146,12 @@ func (h *Host) Stragglers() string {
 // ResetDriver makes the driver as it was at the start: healthy, and all GPUs exclusive.
 func (h *Host) ResetDriver() {
 	h.Faults()
-	h.SetModes(strings.Repeat("E", len(h.cluster.Options.Devices)))
-	writeFile(h.driverFile("gpus"), h.cluster.Options.gpuList(h.Name), 0o644)
+	h.SetModes(strings.Repeat("E", len(h.devices())))
+	writeFile(h.driverFile("gpus"), h.cluster.Options.cardsOf(h.Name).list(h.Name), 0o644)
 	writeFile(h.driverFile("calls"), "", 0o666)
 	writeFile(h.driverFile("changes"), "", 0o644)
 	writeFile(h.driverFile("workers"), "", 0o666)
-	for _, device := range h.cluster.Options.Devices {
+	for _, device := range h.devices() {
 		writeFile(h.driverFile(fmt.Sprint("open.", device)), "", 0o644)
 	}
 	for _, name := range []string{"listed", "wake", "mps"} {
