@@ -197,7 +197,7 @@ func (n *Node) recordsWithoutGPU(gpus nvidia.GPUs) (faults []Status) {
 	for _, device := range devices {
 		if _, found := gpus.Find(device); !found {
 			faults = append(faults, Status{GPU: nvidia.GPU{Device: -1}, Fault: fmt.Errorf("%s has a record, but %w: repair the GPU or, if it is gone for good, remove %s",
-				nvidia.Path(device), fence.ErrNoSuchGPU, n.records.path(device))})
+				nvidia.Path(device), nvidia.ErrNoSuchGPU, n.records.path(device))})
 		}
 	}
 	return faults

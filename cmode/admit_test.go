@@ -9,7 +9,6 @@ import (
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/nvidia"
-	"gpu_cmode/internal/slurmconf"
 )
 
 // asks returns the claim of a job's step.
@@ -96,19 +95,6 @@ func TestTasksWhoseGPUsOverlapCanJoinADaemonButNotStartOne(t *testing.T) {
 	assert.NoError(t, err)
 	_, err = admit(asks(1, 0, "shared"), []gpuState{{}}, true)
 	assert.NoError(t, err)
-}
-
-func TestMarkOfASharedGPUCountsWhereTheNodeMayHaveThatKind(t *testing.T) {
-	for gres, want := range map[string][2]string{
-		"gpu:4":         {"", ""},
-		"gpu:4,shard:8": {shardVar, ""},
-		"gpu:4,mps:400": {"", mpsVar},
-		"":              {shardVar, mpsVar},
-	} {
-		node := slurmconf.Node{Gres: gres}
-		assert.Equal(t, want, [2]string{Grant{shard: true}.sharedBy(node), Grant{mps: true}.sharedBy(node)}, gres)
-		assert.Empty(t, Grant{}.sharedBy(node), gres)
-	}
 }
 
 func TestOldestKnowledgeOfTheModeWins(t *testing.T) {

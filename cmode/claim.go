@@ -1,11 +1,10 @@
 package cmode
 
 import (
-	"fmt"
 	"slices"
 
 	"gpu_cmode/internal/config"
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/decide"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
@@ -14,14 +13,14 @@ import (
 // claimGPUs locks a group's GPUs, has the claim admitted, writes it, and settles them. It returns
 // what they have got: no mode if they differ, as they can for a claim that yields. It calls workingOn
 // with the subject of each error that may follow.
-func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn func(subject string)) (got config.Request, err error) {
+func (n *Node) claimGPUs(l launch, g group, daemons mps.Holds, workingOn func(subject string)) (got config.Request, err error) {
 	// Every process takes its locks in this order, so none can wait for another in a circle.
 	devices := g.gpus.Whole().Devices()
 	if len(devices) == 0 {
 		return config.Request{Mode: nvidia.Shared}, nil // they are all MIG instances
 	}
-	ours := claim{Step: req.step, Mode: req.Mode, MPS: req.MPS}
-	if ours.Folder, err = req.folder(); err != nil {
+	ours := claim{Step: l.step, Mode: l.Mode, MPS: l.MPS}
+	if ours.Folder, err = l.folder(); err != nil {
 		return got, err
 	}
 
@@ -35,14 +34,14 @@ func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn 
 		}
 		defer unlock()
 		gpu, _ := g.gpus.Find(device)
-		if records[i], err = n.loadOrBegin(gpu, req); err != nil {
+		if records[i], err = n.loadOrBegin(gpu, l); err != nil {
 			return got, err
 		}
 		gpus[i].live, _ = n.steps.split(records[i])
 		gpus[i].daemon = daemons.On(device)
 	}
 	at, conflict := admit(ours, gpus, g.overlaps)
-	if req.yields {
+	if l.Firmness != decide.MustBeMet {
 		ours.Weak, ours.MPS = true, ours.MPS && conflict == nil
 	} else if conflict != nil {
 		workingOn(nvidia.Path(devices[at]))
@@ -74,7 +73,7 @@ func (n *Node) claimGPUs(req stepRequest, g group, daemons mps.Holds, workingOn 
 }
 
 // loadOrBegin returns a locked GPU's record, or a new one if it has none that is about this card.
-func (n *Node) loadOrBegin(gpu nvidia.GPU, req stepRequest) (*record, error) {
+func (n *Node) loadOrBegin(gpu nvidia.GPU, l launch) (*record, error) {
 	r, err := n.records.load(gpu.Device)
 	if err != nil {
 		return nil, err
@@ -91,11 +90,11 @@ func (n *Node) loadOrBegin(gpu nvidia.GPU, req stepRequest) (*record, error) {
 			return nil, err
 		}
 		r = &record{Version: rundir.Version, UUID: gpu.UUID, Restore: n.settings.Default.Or(found)}
-		if _, isDue := n.dues.all()[gpu.Device]; isDue && n.dues.keeps(req.step.Job) {
+		if _, isDue := n.dues.all()[gpu.Device]; isDue && n.dues.keeps(l.step.Job) {
 			r.Restore = found
 		}
 	}
-	if req.unfenced {
+	if l.Unfenced {
 		r.Index = &gpu.Index
 	}
 	return r, nil
@@ -103,34 +102,27 @@ func (n *Node) loadOrBegin(gpu nvidia.GPU, req stepRequest) (*record, error) {
 
 // jobHolds reports whether another step of the job holds each of a task's GPUs in the requested mode.
 // It needs no driver, so a user can still get a shell in a job that has lost a GPU.
-func (n *Node) jobHolds(req stepRequest, facts fence.Facts, task fence.Fence) bool {
-	isJobs := func(c claim) bool { return c.Job == req.step.Job && c.ID != req.step.ID && c.request() == req.Request }
+func (n *Node) jobHolds(l launch, task decide.Task) bool {
+	isJobs := func(c claim) bool { return c.Job == l.step.Job && c.ID != l.step.ID && c.request() == l.Request }
 	held := 0
 	for _, device := range task.Usable {
 		r, _ := n.records.load(device)
 		live, _ := n.steps.split(r)
 		_, neededChange := n.lastRead.Load(device)
 		// A dead claim counts for the mode, since its restore may have failed.
-		if slices.ContainsFunc(live, isJobs) && !neededChange && r.wanted(r.Claims) == req.Mode && facts.Includes(device, likelyIndex(facts.Worker, device, r), false) {
+		if slices.ContainsFunc(live, isJobs) && !neededChange && r.wanted(r.Claims) == l.Mode && l.Includes(device, likelyIndex(l.worker, device, r)) {
 			held++
 		}
 	}
-	return held > 0 && held >= min(len(task.Usable), len(facts.Granted)) && n.dir.Check() == nil
+	return held > 0 && held >= min(len(task.Usable), len(l.Granted())) && n.dir.Check() == nil
 }
 
 // verifyUnchanged handles GPUs that we may not change. They must be in the mode already.
-func (n *Node) verifyUnchanged(req stepRequest, g group, workingOn func(subject string)) (err error) {
+func (n *Node) verifyUnchanged(l launch, g group, workingOn func(subject string)) error {
 	for _, gpu := range g.gpus {
 		workingOn(nvidia.Path(gpu.Device))
-		mode := nvidia.Shared
-		if !gpu.MIG {
-			mode, err = n.driver.Mode(gpu.UUID)
-		}
-		if err != nil {
+		if err := l.Verify(gpu, n.driver.Mode); err != nil {
 			return err
-		}
-		if mode != req.Mode {
-			return fmt.Errorf("%s, so it stays %s: %s", req.doubt.Cause, mode, req.doubt.Cure)
 		}
 	}
 	return nil

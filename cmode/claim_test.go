@@ -15,6 +15,7 @@ import (
 
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/decide"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/slurmconf"
 )
@@ -115,7 +116,7 @@ func TestPartitionsDefaultTellsATaskOnlyAModeThatAllItsGPUsHave(t *testing.T) {
 	require.NoError(t, strong.claim(nvidia.Prohibited, 0))
 	weak.fences = [][]int{{0}, {1}, {0, 2}}
 	var told []any
-	for _, result := range weak.launchWith(h.node(), weak.grant("0,1,2"), cmode.Ask{Request: config.Request{Mode: nvidia.Shared}, Source: cmode.FromPartition}) {
+	for _, result := range weak.launchWith(h.node(), weak.grant("0,1,2"), decide.Ask{Request: config.Request{Mode: nvidia.Shared}, Source: decide.FromPartition}) {
 		told = append(told, result.Got.Mode, result.InForce)
 	}
 	assert.Equal(t, []any{nvidia.Prohibited, true, nvidia.Shared, true, nvidia.Mode(""), false}, told)
@@ -248,7 +249,7 @@ func TestJobWideModeComesFromThePrologsNote(t *testing.T) {
 	require.NoError(t, h.node().Notes.Write(1, cmode.Noted{Kind: cmode.JobNote, Request: config.Request{Mode: nvidia.Shared}, GPUs: &gpus}))
 	noted, err = h.node().Notes.Read(1)
 	require.NoError(t, err)
-	require.NoError(t, job.launchWith(h.node(1), ofJob(*noted.GPUs), cmode.Ask{Request: noted.Request, JobWide: true})[0].Err)
+	require.NoError(t, job.launch(h.node(1), ofJob(*noted.GPUs), noted.Request)[0].Err)
 	assert.Equal(t, "ES", h.modes())
 
 	require.NoError(t, os.WriteFile(h.path("job1"), []byte(`{"version":1,"mode":"odd"}`), 0o600))

@@ -4,7 +4,7 @@ import (
 	"context"
 	"slices"
 
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/decide"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/timed"
@@ -13,17 +13,12 @@ import (
 // This file is a launch's dealings with package mps, which starts and stops the daemons.
 
 // findDaemons clears a group's GPUs of what ended steps have left, and returns the job's daemons.
-func (n *Node) findDaemons(req stepRequest, g group) (mps.Holds, error) {
+func (n *Node) findDaemons(step Step, g group) (mps.Holds, error) {
 	devices := g.gpus.Devices()
-	if req.MPS {
-		if err := mps.CheckGPUs(g.gpus, req.doubt, n.slurm); err != nil {
-			return nil, err
-		}
-	}
 	if failures := n.daemons.Repair(n.daemons.LeftOn(func(gpu nvidia.GPU) bool { return slices.Contains(devices, gpu.Device) })); failures != nil {
 		return nil, failures[0]
 	}
-	return n.daemons.Of(req.step.Job, devices)
+	return n.daemons.Of(step.Job, devices)
 }
 
 // withOneDaemon makes one group of all the tasks. Inside a script with mps, a step so gets one daemon
@@ -41,11 +36,11 @@ func (n *Node) withOneDaemon(groups []group, step Step, gpus nvidia.GPUs) []grou
 }
 
 // holdDaemon has the first task of a group join the job's daemon, or start one. The GPUs are exclusive by now.
-func (n *Node) holdDaemon(ctx context.Context, req stepRequest, g group, tasks Tasks) (*mps.Daemon, string, error) {
-	folder, _ := req.folder() // the claim has made it
-	wanted := mps.New(n.dir.Step(folder), req.step.Job, g.gpus, req.unfenced)
-	wanted.Named = len(g.gpus) == req.gpuCount
-	held, err := tasks.StartDaemon(g.tasks[0], wanted, timed.Left(ctx))
+func (n *Node) holdDaemon(ctx context.Context, l launch, g group) (*mps.Daemon, string, error) {
+	folder, _ := l.folder() // the claim has made it
+	wanted := mps.New(n.dir.Step(folder), l.step.Job, g.gpus, l.Unfenced)
+	wanted.Named = len(g.gpus) == len(l.Granted())
+	held, err := l.tasks.StartDaemon(g.tasks[0], wanted, timed.Left(ctx))
 	if err != nil {
 		return nil, "", err
 	}
@@ -55,14 +50,14 @@ func (n *Node) holdDaemon(ctx context.Context, req stepRequest, g group, tasks T
 
 // offerJobsDaemon is for tasks that hold no daemon, and have no request of their own. Their programs
 // could not use the GPUs of a daemon in any other way.
-func (n *Node) offerJobsDaemon(results []Result, step Step, grant Grant, facts fence.Facts) {
-	if grant.pipes != "" && !mps.IsOurs(grant.pipes) {
+func (n *Node) offerJobsDaemon(results []Result, l launch, inherited string) {
+	if l.Firmness == decide.MustBeMet && l.Asks() || inherited != "" && !mps.IsOurs(inherited) {
 		return
 	}
-	daemons, _ := n.daemons.Of(step.Job, fence.Union(facts.Tasks).Usable) // the end of the step that holds it reports that
-	for i, task := range facts.Tasks {
+	daemons, _ := n.daemons.Of(l.step.Job, l.worker.Usable) // the end of the step that holds it reports that
+	for i, task := range l.Tasks {
 		if results[i].Client == nil && results[i].Err == nil {
-			results[i].Client, results[i].Notice = daemons.Pick(task.Usable, facts.Granted, grant.pipes)
+			results[i].Client, results[i].Notice = daemons.Pick(task.Usable, l.Granted(), inherited)
 		}
 	}
 }

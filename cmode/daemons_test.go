@@ -11,6 +11,7 @@ import (
 
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/decide"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/slurmconf"
@@ -89,7 +90,7 @@ func TestInsideAScriptWithMPSAStepGetsOneDaemonWithTheJobsName(t *testing.T) {
 			asked <- fmt.Sprint(d.Devices(), d.Named)
 			return d, nil
 		}
-		results := s.launchWith(h.node(), s.grant("0,1"), cmode.Ask{Request: config.Request{Mode: nvidia.Exclusive, MPS: true}, WantsOneDaemon: outer == "mps"})
+		results := s.launchWith(h.node(), s.grant("0,1"), decide.Ask{Request: config.Request{Mode: nvidia.Exclusive, MPS: true}, WantsOneDaemon: outer == "mps"})
 		s.die()
 		require.Len(t, asked, len(want))
 		for range want {

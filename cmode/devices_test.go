@@ -3,7 +3,6 @@ package cmode_test
 import (
 	"os"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -12,6 +11,7 @@ import (
 
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/decide"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/slurmconf"
 )
@@ -21,8 +21,7 @@ func TestStepTrustsOnlyTheListThatSlurmOverwrites(t *testing.T) {
 		0: "SLURM_STEP_GPUS", cmode.BatchStep: "SLURM_JOB_GPUS", cmode.InteractiveStep: "SLURM_JOB_GPUS",
 	} {
 		for _, name := range []string{"SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES"} {
-			_, hasGPU := cmode.Step{ID: id}.Grant(map[string]string{name: "0"})
-			assert.Equal(t, name == trusted, hasGPU, "step %x, %s", id, name)
+			assert.Equal(t, name == trusted, cmode.Step{ID: id}.Grant(map[string]string{name: "0"}).List != "", "step %x, %s", id, name)
 		}
 	}
 }
@@ -62,7 +61,7 @@ func TestGPUThatSlurmLeftOutIsFoundAmongMIGInstancesToo(t *testing.T) {
 	h.driver.GPUs[0].MIG = true
 	s := h.begin(1, 0)
 	defer s.die()
-	grant, _ := s.Grant(map[string]string{"SLURM_STEP_GPUS": "0,1", "CUDA_VISIBLE_DEVICES": "MIG-a,MIG-b"})
+	grant := s.Grant(map[string]string{"SLURM_STEP_GPUS": "0,1", "CUDA_VISIBLE_DEVICES": "MIG-a,MIG-b"})
 	_, err := s.ask(h.node(0, 2), grant, nvidia.Shared)
 	assert.ErrorContains(t, err, "gres.conf must list every GPU")
 	assert.Equal(t, "EEE", h.modes())
@@ -141,7 +140,7 @@ func TestGPUWithoutModesIsSharedAndNothingElse(t *testing.T) {
 		assert.Equal(t, c.modes, h.modes(), name)
 		assert.Empty(t, s.end())
 
-		partitions := cmode.Ask{Request: config.Request{Mode: nvidia.Prohibited}, Source: cmode.FromPartition}
+		partitions := decide.Ask{Request: config.Request{Mode: nvidia.Prohibited}, Source: decide.FromPartition}
 		assert.NoError(t, s.launchWith(h.node(c.usable...), s.grant(c.list), partitions)[0].Err, name)
 		s.die()
 	}
@@ -157,7 +156,7 @@ func TestInDoubtNothingChangesAndOnlyARequestThatIsNotMetIsRefused(t *testing.T)
 	_, err = s.ask(h.node(), s.grant("0"), nvidia.Shared)
 	assert.EqualError(t, err, "cannot set /dev/nvidia1 to shared: the node's GPUs are of different models, "+
 		"and CUDA may number them otherwise than Slurm, so it stays exclusive: export CUDA_DEVICE_ORDER=PCI_BUS_ID")
-	result := s.launchWith(h.node(), s.grant("0"), cmode.Ask{Request: config.Request{Mode: nvidia.Prohibited}, Source: cmode.FromPartition})[0]
+	result := s.launchWith(h.node(), s.grant("0"), decide.Ask{Request: config.Request{Mode: nvidia.Prohibited}, Source: decide.FromPartition})[0]
 	assert.Equal(t, cmode.Result{}, result)
 	assert.Equal(t, "SE", h.modes())
 	assert.Empty(t, h.leftovers())
@@ -166,7 +165,7 @@ func TestInDoubtNothingChangesAndOnlyARequestThatIsNotMetIsRefused(t *testing.T)
 func TestStepThatInheritsItsJobsModeYieldsToEveryOtherStep(t *testing.T) {
 	h := newHost(t, "", 0)
 	h.slurm = slurmconf.Node{Gres: "gpu"}
-	jobs := cmode.Ask{Request: config.Request{Mode: nvidia.Shared}, Source: cmode.FromJob}
+	jobs := decide.Ask{Request: config.Request{Mode: nvidia.Shared}, Source: decide.FromJob}
 	first, strong, second := h.begin(1, 0), h.begin(1, 1), h.begin(1, 2)
 	noList := ofJob("0")
 	require.NoError(t, first.launchWith(h.node(), noList, jobs)[0].Err)
@@ -188,7 +187,7 @@ func TestStepThatInheritsMPSStartsNoDaemonUnderAnotherStepsMode(t *testing.T) {
 		h := newHost(t, "", 0)
 		strong, terminal := h.begin(1, 0), h.begin(1, 1)
 		require.NoError(t, strong.claim(mode, 0))
-		result := terminal.launchWith(h.node(), terminal.grant("0"), cmode.Ask{Request: config.Request{Mode: nvidia.Exclusive, MPS: true}, Source: cmode.FromJob})[0]
+		result := terminal.launchWith(h.node(), terminal.grant("0"), decide.Ask{Request: config.Request{Mode: nvidia.Exclusive, MPS: true}, Source: decide.FromJob})[0]
 		assert.NoError(t, result.Err)
 		assert.Equal(t, config.Request{Mode: mode}, result.Got)
 		strong.die()
@@ -202,7 +201,7 @@ func TestStepThatHasTurnedItsJobsGPUsDownRunsWhateverTheDriverDoes(t *testing.T)
 	h.failOn("SetMode", lost)
 	s := h.begin(1, 0)
 	defer s.die()
-	inherited := cmode.Ask{Request: config.Request{Mode: nvidia.Shared}, Source: cmode.FromVariable}
+	inherited := decide.Ask{Request: config.Request{Mode: nvidia.Shared}, Source: decide.FromVariable}
 	for jobs, runs := range map[string]bool{"0": true, "0,1": false} {
 		result := s.launchWith(h.node(), ofJob(jobs), inherited)[0]
 		assert.Equal(t, runs, result.Err == nil, jobs)
@@ -210,19 +209,19 @@ func TestStepThatHasTurnedItsJobsGPUsDownRunsWhateverTheDriverDoes(t *testing.T)
 }
 
 func TestStepWithNoRequestRunsOnALostGPUOnlyIfItsJobHoldsThatMode(t *testing.T) {
-	takes := cmode.Ask{Request: config.Request{Mode: nvidia.Shared}, Source: cmode.FromJob}
+	takes := decide.Ask{Request: config.Request{Mode: nvidia.Shared}, Source: decide.FromJob}
 	for name, c := range map[string]struct {
 		holder  uint32
 		devices []int
 		left    nvidia.Mode // by an inner step that was not put back
-		ask     cmode.Ask
+		ask     decide.Ask
 		runs    bool
 	}{
 		"its job holds both":   {1, []int{0, 1}, "", takes, true},
 		"its job holds one":    {1, []int{1}, "", takes, false},
 		"another job holds it": {2, []int{0, 1}, "", takes, false},
 		"a restore has failed": {1, []int{0, 1}, nvidia.Prohibited, takes, false},
-		"it has a request":     {1, []int{0, 1}, "", cmode.Ask{Request: takes.Request}, false},
+		"it has a request":     {1, []int{0, 1}, "", decide.Ask{Request: takes.Request}, false},
 	} {
 		h := newHost(t, "", 0, 1)
 		script, inner, terminal := h.begin(c.holder, cmode.BatchStep), h.begin(c.holder, 0), h.begin(1, 1)
@@ -259,21 +258,4 @@ func TestStepWithNoListAndNoRequestAsksOnlyIfSomethingIsLeft(t *testing.T) {
 	launch("0,1", nil)
 	assert.Equal(t, "EE", h.modes())
 	assert.Equal(t, slices.Repeat([]time.Duration{2 * time.Second}, 3), asked)
-}
-
-func FuzzGPUList(f *testing.F) {
-	for _, seed := range []string{"0", "3,1,2", "", "0,,1", "0-3", "-1", "1,01", "99999999999999999999", strings.Repeat("0", 1024)} {
-		f.Add(seed)
-	}
-	f.Fuzz(func(t *testing.T, text string) {
-		positions, err := cmode.ParseList(text)
-		if err != nil {
-			requireShortPlainLine(t, err)
-			return
-		}
-		require.Regexp(t, `^(\d+(,\d+)*)?$`, text)
-		require.Less(t, len(text), 1024, "the hook may have cut it")
-		slices.Sort(positions)
-		require.Len(t, slices.Compact(positions), min(strings.Count(text, ",")+1, len(text)))
-	})
 }

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"gpu_cmode/internal/crash"
-	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/timed"
 )
@@ -72,7 +71,7 @@ func (c *cards) at(device, guess int) (nvidia.GPU, error) {
 	}
 	ask(min(guess, max(count-1, 0)))
 
-	err = fence.ErrNoSuchGPU
+	err = nvidia.ErrNoSuchGPU
 	timeout := time.After(guessTimeout)
 	for heard := 0; heard < count; {
 		select {

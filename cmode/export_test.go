@@ -11,8 +11,6 @@ const (
 	InteractiveStep = interactiveStep
 )
 
-var ParseList = parseList
-
 // SetAccess stands in for the device fence.
 func (n *Node) SetAccess(access func(path string, mode uint32) error) { n.access = access }
 

@@ -1,35 +1,34 @@
 package cmode
 
 import (
-	"fmt"
-	"slices"
-	"strconv"
-	"strings"
+	"cmp"
 
 	"golang.org/x/sys/unix"
 
-	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/decide"
 	"gpu_cmode/internal/fence"
 )
 
-// gatherFacts asks Slurm's variables, its configuration and the kernel, but not the driver.
-func (n *Node) gatherFacts(step Step, grant Grant, tasks Tasks) (fence.Facts, error) {
+// gatherFacts asks Slurm's variables, its configuration and the kernel, but neither the controller nor the driver.
+func (n *Node) gatherFacts(step Step, grant Grant, ask decide.Ask, tasks Tasks) decide.Facts {
 	files, filesErr := fence.ListFiles(n.root)
-	facts := fence.Facts{
-		Visible:      grant.visible,
-		BusOrder:     grant.busOrder,
-		Constrained:  n.slurm.Constrained,
+	facts := decide.Facts{
+		Ask:          ask,
+		Grant:        grant.Grant,
+		Slurm:        n.slurm,
 		Worker:       n.ownFence(files),
 		WorkerInStep: step.depth() < numberedDepth || fence.IsCgroupV1(n.root),
 		HasNVIDIA:    fence.HasNVIDIA(n.root, files),
+		AwaitsRepair: !ask.Asks() && len(n.selectLeft(step.Job, fence.Fence{}, anyGPU)) > 0,
+		Err:          cmp.Or(n.dir.Check(), filesErr),
 	}
-	if n.slurm.Listed {
-		facts.SlurmKnows = n.slurm.Count("gpu")
+	if step.ID == externStep {
+		facts.Ask.JobWide, facts.Ask.MPS = true, false // the job-wide mode is exclusive; the daemons come with the steps
 	}
 	for _, answer := range tasks.Probe(files.Paths()) {
 		facts.Tasks = append(facts.Tasks, files.Read(answer))
 	}
-	return facts, filesErr
+	return facts
 }
 
 func (n *Node) ownFence(files fence.Files) fence.Fence { return files.Read(n.probe(files.Paths())) }
@@ -39,24 +38,4 @@ func (n *Node) probe(paths []string) (answer fence.Answer) {
 		answer = append(answer, n.access(n.root+path, unix.R_OK|unix.W_OK))
 	}
 	return answer
-}
-
-// maxList is less than what the hook passes on of a variable, so that a list which it
-// had to cut is never taken for a whole one.
-const maxList = 1000
-
-// parseList reads Slurm's list of GPUs, such as "0,2,3".
-func parseList(text string) ([]int, error) {
-	if text == "" {
-		return nil, nil
-	}
-	var positions []int
-	for field := range strings.SplitSeq(text, ",") {
-		n, err := strconv.ParseUint(field, 10, 16)
-		if err != nil || len(text) > maxList || slices.Contains(positions, int(n)) {
-			return nil, fmt.Errorf("cannot read Slurm's list of GPUs, %s", config.Quote(text))
-		}
-		positions = append(positions, int(n))
-	}
-	return positions, nil
 }

@@ -16,6 +16,7 @@ import (
 
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/decide"
 	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/nvidia"
@@ -189,10 +190,10 @@ func (t tasks) StartDaemon(_ int, daemon mps.Daemon, _ time.Duration) (mps.Start
 
 // launch takes the path of a job's step, and returns each task's result.
 func (s *step) launch(worker *cmode.Node, grant cmode.Grant, request config.Request) []cmode.Result {
-	return s.launchWith(worker, grant, cmode.Ask{Request: request})
+	return s.launchWith(worker, grant, decide.Ask{Request: request})
 }
 
-func (s *step) launchWith(worker *cmode.Node, grant cmode.Grant, ask cmode.Ask) []cmode.Result {
+func (s *step) launchWith(worker *cmode.Node, grant cmode.Grant, ask decide.Ask) []cmode.Result {
 	results, _ := worker.StartTasks(s.Step, grant, ask, tasks{s, worker})
 	return results
 }
@@ -209,9 +210,7 @@ func (s *step) grant(list string, markers ...string) cmode.Grant {
 	for _, name := range markers {
 		env[name] = "1"
 	}
-	grant, ok := s.Grant(env)
-	require.True(s.t, ok)
-	return grant
+	return s.Grant(env)
 }
 
 // ofJob is the grant of a step with no list, whose job has this one.

@@ -3,8 +3,6 @@ package cmode
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"os"
 	"slices"
 	"sync"
@@ -12,6 +10,7 @@ import (
 	"time"
 
 	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/decide"
 	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/nvidia"
@@ -49,114 +48,96 @@ type Result struct {
 // has changed, also after an error.
 //
 // It also reports whether the driver now has GPUs open that are not the job's.
-func (n *Node) StartTasks(step Step, grant Grant, ask Ask, tasks Tasks) (results []Result, opensOthers bool) {
-	facts, filesErr := n.gatherFacts(step, grant, tasks)
+func (n *Node) StartTasks(step Step, grant Grant, ask decide.Ask, tasks Tasks) (results []Result, opensOthers bool) {
+	facts := n.gatherFacts(step, grant, ask, tasks)
 	limit, began := n.limits.ofLaunch(step), time.Now()
-	req := stepRequest{step: step, Ask: ask, scope: n.findScope(step, grant, ask, fence.Union(facts.Tasks))}
+	if decide.Decide(facts).NeedsJob {
+		facts.Job = &decide.Job{}
+		facts.Job.List, facts.Job.Err = grant.OfJob(n.limits.ofQuestion(step, ask.Asks()))
+	}
 	if step.ID == externStep {
 		limit.spent = time.Since(began) // slurmstepd itself has waited for the controller
 	}
-	var listErr error
-	facts.Granted, listErr = parseList(req.list)
 	tasks.SetDeadline(limit.deadline())
 	ctx, stop := limit.start()
 	defer stop()
+	if decide.Decide(facts).NeedsDriver {
+		facts.Driver = &decide.Driver{}
+		facts.Driver.GPUs, facts.Driver.Err = n.cards.list(ctx)
+	}
+	if ctx.Err() != nil {
+		ctx, stop = limit.startOvertime()
+		defer stop()
+	}
 
-	results = make([]Result, len(facts.Tasks))
-	var tooStrict map[int]error
-	if req.none || req.doubt != nil {
-		tooStrict = n.repairBefore(step, facts, limit.spent)
-	}
-	dirErr := n.dir.Check()
-	switch err := cmp.Or(dirErr, filesErr, listErr); {
-	case req.none && step.ID == externStep: // it has no task to refuse
-	case req.none, req.ignoresDoubt():
-		refuseTooStrict(results, facts, tooStrict)
-	case ask.Refusal != nil:
-		results = slices.Repeat([]Result{{Err: ask.Refusal}}, len(results))
-	case err != nil:
-		results = slices.Repeat([]Result{req.refusal(fence.TheGPUs, err)}, len(results))
-	default:
-		results, opensOthers = n.claimForTasks(ctx, req, facts, tasks)
-	}
+	l := launch{Decision: decide.Decide(facts), Ask: facts.Ask, step: step, worker: facts.Worker, tasks: tasks}
+	l.folder = sync.OnceValues(func() (string, error) { return n.steps.begin(step, tasks) })
+	results = n.carryOut(ctx, l)
 	for i, r := range results {
 		switch {
 		case r.Err == nil:
-		case req.optional:
+		case l.Firmness == decide.NeverRefuses:
 			results[i] = Result{Ignored: r.Err}
-		case req.takesJobsMode() && !r.lacksDaemon && n.jobHolds(req, facts, facts.Tasks[i]):
-			results[i] = Result{Ignored: r.Err, InForce: true, Got: req.Request}
+		case l.takesJobsMode() && !r.lacksDaemon && n.jobHolds(l, l.Tasks[i]):
+			results[i] = Result{Ignored: r.Err, InForce: true, Got: l.Request}
 		}
 	}
-	if req.none || req.yields {
-		n.offerJobsDaemon(results, step, grant, facts)
-	}
-	return results, opensOthers
+	n.offerJobsDaemon(results, l, grant.pipes)
+	return results, l.OpensOthers
 }
 
-// findScope may ask the controller.
-func (n *Node) findScope(step Step, grant Grant, ask Ask, tasks fence.Fence) scope {
-	ofJob := func() (string, error) { return grant.OfJob(n.limits.ofQuestion(step, ask.Asks())) }
-	if ask.Asks() {
-		return scopeOf(ask, grant, n.slurm, tasks, ofJob)
-	}
-	s := scope{list: grant.list, none: true}
-	if s.list == "" && step.ID != externStep && len(tasks.Usable) > 0 && !tasks.Exists() && n.mayNeedRepair(step.Job) {
-		s.list, _ = ofJob() // with no answer, the step runs
-		s.optional = isPartOfNode(s.list, n.slurm, tasks)
-	}
-	return s
+// launch is what holds for all of a step's tasks.
+type launch struct {
+	decide.Decision
+	decide.Ask
+	step   Step
+	worker fence.Fence
+	tasks  Tasks
+	folder func() (string, error) // makes and locks the step's, at the first call
 }
-
-// claimForTasks is the part of a launch that needs the driver.
-func (n *Node) claimForTasks(ctx context.Context, req stepRequest, facts fence.Facts, tasks Tasks) (results []Result, opensOthers bool) {
-	if len(fence.Union(facts.Tasks).Usable) > 0 {
-		facts.GPUs, facts.DriverErr = n.cards.list(ctx)
-	}
-	choice := fence.Choose(facts)
-	req.doubt = cmp.Or(req.doubt, choice.Doubt)
-	if req.ignoresDoubt() {
-		return make([]Result, len(facts.Tasks)), choice.OpensOthers
-	}
-	if ctx.Err() != nil {
-		var stop func()
-		ctx, stop = n.limits.ofLaunch(req.step).startOvertime()
-		defer stop()
-	}
-	groups := groupsOf(choice)
-	if req.MPS && req.WantsOneDaemon {
-		groups = n.withOneDaemon(groups, req.step, facts.OfStep(choice))
-	}
-	req.gpuCount, req.unfenced = len(facts.Granted), choice.Unfenced
-	req.folder = sync.OnceValues(func() (string, error) { return n.steps.begin(req.step, tasks) })
-	return n.startGroups(ctx, choice, groups, tasks, req), choice.OpensOthers
-}
-
-// stepRequest is what holds for all of a step's claims.
-type stepRequest struct {
-	Ask
-	scope
-	step     Step
-	gpuCount int // how many Slurm gave it
-	unfenced bool
-	folder   func() (string, error) // makes and locks the step's, at the first call
-}
-
-// ignoresDoubt is true for a partition's default, which in doubt changes nothing and is not refused.
-func (req stepRequest) ignoresDoubt() bool { return req.doubt != nil && req.Source == FromPartition }
 
 // takesJobsMode reports whether the step has no request of its own.
-func (req stepRequest) takesJobsMode() bool {
-	return !req.JobWide && (req.Source == FromJob || req.Source == FromPartition)
+func (l launch) takesJobsMode() bool {
+	return !l.JobWide && (l.Source == decide.FromJob || l.Source == decide.FromPartition)
 }
 
-// acceptsNoMode reports whether a GPU that has no modes will do. Any number of processes can use one.
-func (req stepRequest) acceptsNoMode() bool {
-	return req.Mode == nvidia.Shared || req.Source == FromPartition
+func (l launch) has(verdict decide.Verdict) bool {
+	return slices.ContainsFunc(l.Tasks, func(task decide.Task) bool { return task.Verdict == verdict })
 }
 
-func (req stepRequest) refusal(subject string, err error) Result {
-	return Result{Err: fmt.Errorf("cannot set %s to %s: %w", subject, req.Request, err)}
+// carryOut works on all groups at once, so that a GPU's fault fails only the tasks that have it.
+func (n *Node) carryOut(ctx context.Context, l launch) []Result {
+	var tooStrict map[int]error
+	if l.has(decide.Nothing) || l.has(decide.Check) {
+		tooStrict = n.repairBefore(ctx, l)
+	}
+	groups := groupsOf(l.Tasks)
+	if l.MPS && l.WantsOneDaemon {
+		groups = n.withOneDaemon(groups, l.step, l.OfStep())
+	}
+	calls := make([]*timed.Call[Result], len(groups))
+	for i, g := range groups {
+		calls[i] = timed.Start(func() (Result, error) { return n.startGroup(ctx, l, g), nil })
+	}
+	results := make([]Result, len(l.Tasks))
+	for i, task := range l.Tasks {
+		results[i].Err = task.Err
+		if task.Verdict == decide.Nothing && !l.JobWide { // the extern step has no task to refuse
+			for _, device := range task.Usable {
+				results[i].Err = cmp.Or(results[i].Err, tooStrict[device])
+			}
+		}
+	}
+	for i, g := range groups {
+		result, _ := calls[i].Wait(context.Background()) // startGroup keeps to ctx itself
+		for _, task := range g.tasks {
+			results[task] = result
+			if result.daemon != nil {
+				results[task].Client = result.daemon.Client(l.Tasks[task].GPUs)
+			}
+		}
+	}
+	return results
 }
 
 // group is the tasks that have the same GPUs, or that are to have the same MPS daemon.
@@ -166,16 +147,16 @@ type group struct {
 	overlaps bool // another group has some of them
 }
 
-func groupsOf(choice fence.Choice) (groups []group) {
-	for task, chosen := range choice.Tasks {
-		if len(chosen.GPUs) == 0 {
+func groupsOf(tasks []decide.Task) (groups []group) {
+	for number, task := range tasks {
+		if task.Verdict != decide.Claim && task.Verdict != decide.Check {
 			continue
 		}
-		i := slices.IndexFunc(groups, func(g group) bool { return slices.Equal(g.gpus, chosen.GPUs) })
+		i := slices.IndexFunc(groups, func(g group) bool { return slices.Equal(g.gpus, task.GPUs) })
 		if i < 0 {
-			i, groups = len(groups), append(groups, group{gpus: chosen.GPUs})
+			i, groups = len(groups), append(groups, group{gpus: task.GPUs})
 		}
-		groups[i].tasks = append(groups[i].tasks, task)
+		groups[i].tasks = append(groups[i].tasks, number)
 	}
 	for i := range groups {
 		for j := range groups {
@@ -187,62 +168,35 @@ func groupsOf(choice fence.Choice) (groups []group) {
 	return groups
 }
 
-// startGroups works on all groups at once, so that a GPU's fault fails only the tasks that have it.
-func (n *Node) startGroups(ctx context.Context, choice fence.Choice, groups []group, tasks Tasks, req stepRequest) []Result {
-	calls := make([]*timed.Call[Result], len(groups))
-	for i, g := range groups {
-		calls[i] = timed.Start(func() (Result, error) { return n.startGroup(ctx, req, g, tasks), nil })
+func (n *Node) startGroup(ctx context.Context, l launch, g group) Result {
+	paths := nvidia.Paths(g.gpus.Devices())
+	if len(paths) == 0 {
+		return Result{Got: l.Request, InForce: true} // another vendor's, which are always shared
 	}
-	results := make([]Result, len(choice.Tasks))
-	for task, chosen := range choice.Tasks {
-		if errors.Is(chosen.Err, fence.ErrOtherVendor) && req.acceptsNoMode() {
-			results[task] = Result{Got: req.Request, InForce: req.Mode == nvidia.Shared}
-		} else if chosen.Err != nil {
-			results[task] = req.refusal(chosen.Subject, chosen.Err)
-		}
-	}
-	for i, g := range groups {
-		result, _ := calls[i].Wait(context.Background()) // startGroup keeps to ctx itself
-		for _, task := range g.tasks {
-			results[task] = result
-			if result.daemon != nil {
-				results[task].Client = result.daemon.Client(choice.Tasks[task].GPUs)
-			}
-		}
-	}
-	return results
-}
-
-var errMIG = errors.New("a MIG instance has no compute modes: ask for shared, for no mode, or for a GPU without MIG")
-
-func (n *Node) startGroup(ctx context.Context, req stepRequest, g group, tasks Tasks) Result {
-	daemons, err := n.findDaemons(req, g)
+	daemons, err := n.findDaemons(l.step, g)
 	if err != nil {
-		return req.refusal(nvidia.Path(g.gpus.Devices()[0]), err)
-	}
-	if mig := g.gpus.WithMIG(); len(mig) > 0 && req.doubt == nil && !req.acceptsNoMode() {
-		return req.refusal(nvidia.Path(mig[0].Device), errMIG)
+		return Result{Err: decide.CannotSet(paths[0], l.Request, err)}
 	}
 
 	var subject atomic.Value // the GPU being worked on, since a call that hangs returns no error
-	subject.Store(fence.TheGPUs)
+	subject.Store(decide.TheGPUs)
 	workingOn := func(path string) { subject.Store(path) }
 	got, err := timed.Start(func() (config.Request, error) {
-		if req.doubt != nil {
-			return req.Request, n.verifyUnchanged(req, g, workingOn)
+		if l.Tasks[g.tasks[0]].Verdict == decide.Check {
+			return l.Request, n.verifyUnchanged(l, g, workingOn)
 		}
-		return n.claimGPUs(req, g, daemons, workingOn)
+		return n.claimGPUs(l, g, daemons, workingOn)
 	}).Wait(ctx)
 	if err != nil {
 		path := subject.Load().(string)
-		return req.refusal(path, n.records.blame(path, err))
+		return Result{Err: decide.CannotSet(path, l.Request, n.records.blame(path, err))}
 	}
 
-	result := Result{Got: got, InForce: got.Mode != "", Paths: nvidia.Paths(g.gpus.Devices())}
+	result := Result{Got: got, InForce: got.Mode != "", Paths: paths}
 	if got.MPS {
-		result.daemon, result.Notice, err = n.holdDaemon(ctx, req, g, tasks)
+		result.daemon, result.Notice, err = n.holdDaemon(ctx, l, g)
 		if err != nil {
-			return Result{Err: req.refusal(result.Paths[0], err).Err, lacksDaemon: true}
+			return Result{Err: decide.CannotSet(paths[0], l.Request, err), lacksDaemon: true}
 		}
 	}
 	return result

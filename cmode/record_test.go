@@ -33,7 +33,7 @@ func TestFormat1StillOpens(t *testing.T) {
 	h.slurm.Gres = "gpu"
 	noted, err := h.node().Notes.Read(4212)
 	require.NoError(t, err)
-	require.NoError(t, job.launchWith(h.node(1), ofJob(*noted.GPUs), cmode.Ask{Request: noted.Request, JobWide: true})[0].Err)
+	require.NoError(t, job.launch(h.node(1), ofJob(*noted.GPUs), noted.Request)[0].Err)
 	assert.Equal(t, "PSE", h.modes())
 }
 

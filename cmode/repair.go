@@ -1,13 +1,13 @@
 package cmode
 
 import (
-	"cmp"
+	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/nvidia"
+	"gpu_cmode/internal/timed"
 )
 
 // selectDue returns those of the wanted GPUs that have a change due.
@@ -38,31 +38,25 @@ func (n *Node) selectLeft(job uint32, own fence.Fence, wanted func(device, index
 
 func anyGPU(_, _ int) bool { return true }
 
-// mayNeedRepair reports whether a job would have to wait for any GPU of the node.
-func (n *Node) mayNeedRepair(job uint32) bool {
-	return len(n.selectLeft(job, fence.Fence{}, anyGPU)) > 0
-}
-
 // repairBefore is for a step that claims no GPU. It puts back what earlier steps have left on the step's GPUs,
 // and makes the changes that are due. It touches the driver only if there is something. It returns an
 // error for each device that stays stricter than it should be.
-func (n *Node) repairBefore(step Step, facts fence.Facts, spent time.Duration) (tooStrict map[int]error) {
-	includes := func(device, index int) bool { return facts.Includes(device, index, step.ID == externStep) }
-	gpus := n.selectLeft(step.Job, facts.Worker, includes)
-	folders := n.daemons.LeftOn(func(gpu nvidia.GPU) bool { return includes(gpu.Device, gpu.Index) })
+func (n *Node) repairBefore(ctx context.Context, l launch) (tooStrict map[int]error) {
+	gpus := n.selectLeft(l.step.Job, l.worker, l.Includes)
+	folders := n.daemons.LeftOn(func(gpu nvidia.GPU) bool { return l.Includes(gpu.Device, gpu.Index) })
 	if len(gpus) == 0 && len(folders) == 0 {
 		return nil
 	}
 
-	limit := n.limits.end // never longer than the launch's own limit, which has begun
-	limit.spent = spent
+	limit := n.limits.end // and no longer than what is left of the launch's own
+	limit.spent = max(limit.work-timed.Left(ctx), 0)
 	ctx, stop := limit.start()
 	defer stop()
 	failures := n.daemons.Repair(folders)
 	failures = append(failures, n.startRestoring(gpus)(ctx)...)
 	tooStrict = map[int]error{}
 	for _, err := range failures {
-		n.log(fmt.Sprintf("before %s: %v", step, err))
+		n.log(fmt.Sprintf("before %s: %v", l.step, err))
 		var failed notRestored
 		if !errors.As(err, &failed) {
 			continue
@@ -76,13 +70,4 @@ func (n *Node) repairBefore(step Step, facts fence.Facts, spent time.Duration) (
 		}
 	}
 	return tooStrict
-}
-
-// refuseTooStrict keeps each task from running that can use one of those devices.
-func refuseTooStrict(results []Result, facts fence.Facts, tooStrict map[int]error) {
-	for i, task := range facts.Tasks {
-		for _, device := range task.Usable {
-			results[i].Err = cmp.Or(results[i].Err, tooStrict[device])
-		}
-	}
 }

@@ -103,7 +103,7 @@ func (d *Driver) with(uuid string, work func(nv.Device) error) error {
 		}
 	}
 	if err == nil {
-		err = errors.New("the driver lists no such GPU")
+		err = nvidia.ErrNoSuchGPU
 	}
 	return err
 }

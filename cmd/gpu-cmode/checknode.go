@@ -47,7 +47,7 @@ func (c *checker) checkNode(settings config.Settings) {
 		if err := mps.CheckPrograms(settings.NvidiaPath); err != nil {
 			c.siteFault("allow= lists mps, but: %w", err)
 		}
-		if c.node.Listed && mps.CheckNode(c.node) != nil {
+		if c.node.Listed && c.node.Count("mps") > 0 {
 			c.siteFault("%s has gres/mps, so its jobs are refused mode mps: take mps out of this node's modes with node_allow=", c.name)
 		}
 	}

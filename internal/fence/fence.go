@@ -1,5 +1,5 @@
-// Package fence works out which GPUs are each task's. This file asks the kernel; choose.go has
-// the rule. A fence is the cgroup rule with which Slurm keeps a process from other jobs' GPUs.
+// Package fence asks the kernel which GPUs a process can open.
+// A fence is the cgroup rule with which Slurm keeps a process from other jobs' GPUs.
 package fence
 
 import (

@@ -40,6 +40,9 @@ type Driver interface {
 // ErrFenced is a Driver's answer for a GPU that the caller's cgroup may not use.
 var ErrFenced = errors.New("the GPU is fenced off from this process")
 
+// ErrNoSuchGPU says that a device file or a record has no GPU behind it.
+var ErrNoSuchGPU = errors.New("the driver lists no such GPU")
+
 // Path returns the file of a device.
 func Path(device int) string { return fmt.Sprintf("/dev/nvidia%d", device) }
 

@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"slices"
+	"strings"
 
 	"gpu_cmode/test/internal/cluster"
 )
@@ -92,30 +93,31 @@ type check struct {
 	ofAll  bool // it is about every GPU that the task can open, and not only its own
 }
 
-// checkFor returns the first such row for a step that has these GPUs, or nil.
-func (l launch) checkFor(own []*gpu, req request) *check {
+// checkFor sums up those rows for a step that has these GPUs, or returns nil.
+func (l launch) checkFor(own []*gpu) *check {
 	n, s := l.on, l.on.site
-	var ofNode *check
-	hasPart := !s.fence && len(own) < len(n.listed)
-	switch {
-	case len(own) == 0:
-		ofNode = &check{"Slurm gave this step no GPU", true}
-	case n.has(func(c *card) bool { return c.leftOut }):
-		ofNode = &check{"gres.conf must list every GPU", true}
-	case hasPart && n.has(func(c *card) bool { return c.mig }):
-		ofNode = &check{"the node has MIG", true}
-	case hasPart && n.has(func(c *card) bool { return c.fast != n.cards[0].fast }) && (!s.busOrder || l.step == nil):
-		ofNode = &check{"of different models", true}
+	var reasons []string
+	ofAll, hasPart := false, !s.fence && len(own) < len(n.listed)
+	for _, row := range []struct {
+		applies bool
+		check
+	}{
+		{l.job.shape == shard, check{"other jobs may share", false}},
+		{len(own) == 0, check{"Slurm gave this step no GPU", true}},
+		{s.shards && len(l.list) == 0, check{"other jobs may share", false}},
+		{s.shards && !s.typed && cluster.Slurm() <= 2311, check{"Type= or Cores=", false}},
+		{n.has(func(c *card) bool { return c.leftOut }), check{"gres.conf must list every GPU", true}},
+		{hasPart && n.has(func(c *card) bool { return c.mig }), check{"the node has MIG", true}},
+		{hasPart && n.has(func(c *card) bool { return c.fast != n.cards[0].fast }) && (!s.busOrder || l.step == nil), check{"of different models", true}},
+	} {
+		if row.applies {
+			reasons, ofAll = append(reasons, row.reason), ofAll || row.ofAll
+		}
 	}
-	switch {
-	case len(own) == 0 && req.source == typed && l.job.shape != shard:
-		return ofNode
-	case l.job.shape == shard, s.shards && len(l.list) == 0:
-		return &check{"other jobs may share|Slurm gave this step no GPU", ofNode != nil}
-	case s.shards && !s.typed && cluster.Slurm() <= 2311:
-		return &check{"Type= or Cores=", ofNode != nil}
+	if reasons == nil {
+		return nil
 	}
-	return ofNode
+	return &check{strings.Join(reasons, "|"), ofAll}
 }
 
 // judge returns what must become of the step's tasks, and makes their claims. script is what the job's script got.
@@ -129,17 +131,18 @@ func (l launch) judge(script mode) (outcomes []outcome) {
 	isOptional := !hasList && req.source != typed && len(own) > 0 && len(own) < len(n.listed)
 	rank := ofStep
 	switch {
-	case req.source >= ofJob, !hasList && req.source == inherited && req.mode == l.jobsMode(script):
+	case req.source >= ofJob, isOptional, !hasList && req.source == inherited && req.mode == l.jobsMode(script):
 		rank = yielding
 	case l.step.isScript():
 		rank = ofScript
 	}
 	groups := [][]*gpu{own}
-	if l.job.shape == perTask && n.site.fence && l.step.tasks > 1 && !l.getsOneDaemon(req, script) {
+	isBound := l.job.shape == perTask && n.site.fence && l.step.tasks > 1 // each task has one GPU
+	if isBound && (!l.getsOneDaemon(req, script) || slices.ContainsFunc(own, func(g *gpu) bool { return g.mig })) {
 		groups = slices.Collect(slices.Chunk(own, 1))
 	}
 
-	check := l.checkFor(own, req)
+	check := l.checkFor(own)
 	for _, gpus := range groups {
 		var o outcome
 		switch {
@@ -210,6 +213,9 @@ func (l launch) withoutRequest(gpus []*gpu) (o outcome) {
 }
 
 func (l launch) checked(gpus []*gpu, req request, c check) outcome {
+	if req.mode == mps {
+		return outcome{refusal: c.reason}
+	}
 	for _, g := range gpus {
 		l.use(g)
 	}
@@ -218,7 +224,7 @@ func (l launch) checked(gpus []*gpu, req request, c check) outcome {
 	}
 	modes := l.on.look() // after the repair
 	lacks := func(g *gpu) bool { return g.mig && req.mode != shared || !g.mig && modes[g] != req.mode }
-	if req.mode == mps || slices.ContainsFunc(gpus, lacks) {
+	if slices.ContainsFunc(gpus, lacks) {
 		return outcome{refusal: c.reason}
 	}
 	return outcome{mode: req.mode}
@@ -280,7 +286,7 @@ func (l launch) startJob() {
 		return
 	}
 	l.mayUseAll(l.gpus, false)
-	if len(l.gpus) == 0 || n.site.shards || !slices.Contains(n.site.allow, req.mode) || l.checkFor(l.gpus, req) != nil {
+	if len(l.gpus) == 0 || n.site.shards || !slices.Contains(n.site.allow, req.mode) || l.checkFor(l.gpus) != nil {
 		return
 	}
 	rank := jobWide

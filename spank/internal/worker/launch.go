@@ -10,14 +10,13 @@ import (
 	"strings"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/decide"
 	"gpu_cmode/internal/mps"
 )
 
 // launch decides which of the waiting tasks may run, and tells them.
 func (s *stepWorker) launch(waiting []socket) {
-	ask := s.plan.ask
-	ask.MPS = ask.MPS && !isExtern(s.step) // the job-wide mode is exclusive; the daemons come with the steps
-	results, opensOthers := s.gpus.StartTasks(s.step, s.plan.grant, ask, waitingTasks{waiting, s.passLock, s.journal.add})
+	results, opensOthers := s.gpus.StartTasks(s.step, s.plan.grant, s.plan.ask, waitingTasks{waiting, s.passLock, s.journal.add})
 	s.busy.Store(slices.ContainsFunc(results, func(r cmode.Result) bool { return errors.Is(cmp.Or(r.Err, r.Ignored), context.DeadlineExceeded) }))
 	s.logUse(summary(results))
 
@@ -108,7 +107,7 @@ func (s *stepWorker) logUse(summary string) {
 		return
 	}
 	source := "request"
-	if s.plan.ask.Source == cmode.FromPartition {
+	if s.plan.ask.Source == decide.FromPartition {
 		source = "partition_default"
 	}
 	if s.array != "" {

@@ -7,20 +7,20 @@ import (
 
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/decide"
 	"gpu_cmode/internal/slurmconf"
 )
 
 // plan is what a step's worker knows before it hears from the tasks.
 type plan struct {
 	grant   cmode.Grant
-	hasList bool
-	ask     cmode.Ask
+	ask     decide.Ask
 	warning string // for a step that runs without its partition's default
 }
 
 // ownPlan is the plan of a step that has only its own request, if any.
 func (w worker) ownPlan() (p plan) {
-	p.grant, p.hasList = w.step.Grant(w.env)
+	p.grant = w.step.Grant(w.env)
 	if w.asked() == "" && w.option == nil {
 		return p
 	}
@@ -51,7 +51,7 @@ func (w worker) completePlan(p plan, h host, slurm controller) plan {
 		p.ask = w.notedAsk(noted, noteErr)
 	default:
 		mode, err := w.missedDefault(slurm)
-		p.ask = cmode.Ask{Request: config.Request{Mode: mode}, Source: cmode.FromPartition}
+		p.ask = decide.Ask{Request: config.Request{Mode: mode}, Source: decide.FromPartition}
 		if err != nil {
 			p.warning = err.Error()
 		}
@@ -61,16 +61,16 @@ func (w worker) completePlan(p plan, h host, slurm controller) plan {
 	if noted.Kind == cmode.JobNote {
 		p.ask.Outer = noted.Request
 	}
-	p.ask.WantsOneDaemon = script.MPS || p.ask.Source == cmode.FromJob
+	p.ask.WantsOneDaemon = script.MPS || p.ask.Source == decide.FromJob
 	return p
 }
 
 // notedAsk is the request of a step that has none of its own.
-func (w worker) notedAsk(noted cmode.Noted, noteErr error) cmode.Ask {
+func (w worker) notedAsk(noted cmode.Noted, noteErr error) decide.Ask {
 	if noted.Kind == cmode.DefaultNote {
-		return cmode.Ask{Request: noted.Request, Source: cmode.FromPartition}
+		return decide.Ask{Request: noted.Request, Source: decide.FromPartition}
 	}
-	ask := cmode.Ask{Request: noted.Request, Source: cmode.FromJob, Refusal: noteErr}
+	ask := decide.Ask{Request: noted.Request, Source: decide.FromJob, Refusal: noteErr}
 	if noted.Kind == cmode.JobNote {
 		_, ask.Refusal = w.permit(noted.String())
 	}
@@ -78,14 +78,13 @@ func (w worker) notedAsk(noted cmode.Noted, noteErr error) cmode.Ask {
 }
 
 // jobWideAsk is the extern step's request. That step cannot tell a shard from a whole GPU.
-func (w worker) jobWideAsk(noted cmode.Noted, noteErr error, slurm slurmconf.Node) cmode.Ask {
+func (w worker) jobWideAsk(noted cmode.Noted, noteErr error, slurm slurmconf.Node) decide.Ask {
 	if slurm.MayShareGPUs() || noted.Mode == "" && noteErr == nil {
-		return cmode.Ask{}
+		return decide.Ask{}
 	}
 	ask := w.notedAsk(noted, noteErr)
-	ask.JobWide = true
-	if ask.Source == cmode.FromJob {
-		ask.Source = cmode.FromOption // it is the job's own claim, to which the others yield
+	if ask.Source == decide.FromJob {
+		ask.Source = decide.FromOption // it is the job's own claim, to which the others yield
 	}
 	return ask
 }

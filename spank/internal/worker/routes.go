@@ -3,15 +3,14 @@ package worker
 import (
 	"cmp"
 
-	"gpu_cmode/cmode"
 	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/decide"
 )
 
 const (
 	requestVar   = "SLURM_GPU_CMODE"
 	resultVar    = "SLURM_STEP_GPU_CMODE"
 	partitionVar = "SLURM_JOB_PARTITION"
-	shardsVar    = "SLURM_SHARDS_ON_NODE"
 	// sbatch sets optionMark if it was given the option, and srun leaves srunsRequest for the prolog.
 	optionMark   = "SLURM_SPANK_GPU_CMODE_OPTION"
 	srunsRequest = "SPANK_SRUN_GPU_CMODE"
@@ -43,11 +42,11 @@ func (r request) asked() string {
 
 // source tells a request that was typed for this command from one that may be inherited. All
 // components of a heterogeneous job inherit the option, also those that need no GPU.
-func (r request) source() cmode.Source {
+func (r request) source() decide.Source {
 	if (r.option != nil || r.env[optionMark] != "") && r.env["SLURM_HET_SIZE"] == "" {
-		return cmode.FromOption
+		return decide.FromOption
 	}
-	return cmode.FromVariable
+	return decide.FromVariable
 }
 
 // permit returns what text asks for, unless it or plugstack.conf is wrong.

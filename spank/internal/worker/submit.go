@@ -6,14 +6,15 @@ import (
 	"fmt"
 
 	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/decide"
 )
 
 // checkSubmission judges a request on the submit host.
 func (w worker) checkSubmission(hook *reply) error {
 	// A job that is submitted from inside a shard job inherits this, and would look like one.
 	// Slurm sets it again if it is.
-	if w.env[shardsVar] != "" {
-		hook.unset(shardsVar)
+	if w.env[decide.ShardVar] != "" {
+		hook.unset(decide.ShardVar)
 	}
 	if w.option == nil {
 		// Only a warning: a step without a GPU runs, whatever the variable holds.

@@ -1,0 +1,144 @@
+package decide
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/nvidia"
+	"gpu_cmode/internal/slurmconf"
+)
+
+var (
+	shared     = config.Request{Mode: nvidia.Shared}
+	prohibited = config.Request{Mode: nvidia.Prohibited}
+	daemon     = config.Request{Mode: nvidia.Exclusive, MPS: true}
+)
+
+func withGres(gres string) slurmconf.Node {
+	return slurmconf.Node{Listed: true, Gres: gres, Version: "22.05.8"}
+}
+
+// play gives Decide each fact that it asks for. It describes what was asked, and the decision for the first task.
+func play(f Facts, job Job, gpus string) (text string) {
+	if Decide(f).NeedsJob {
+		f.Job, text = &job, "job, "
+	}
+	if Decide(f).NeedsDriver {
+		f.Driver, text = &Driver{GPUs: listed(gpus)}, text+"driver, "
+	}
+	d := Decide(f)
+	text += map[Firmness]string{Yields: "yields, ", NeverRefuses: "never refuses, "}[d.Firmness]
+	task := d.Tasks[0]
+	return text + map[Verdict]string{
+		Nothing: "nothing", Claim: fmt.Sprint("claim ", task.GPUs.Devices()),
+		Check: fmt.Sprint("check ", task.GPUs.Devices(), ": ", d.Doubt), Refuse: fmt.Sprint("refuse: ", task.Err),
+	}[task.Verdict]
+}
+
+func TestWhatBecomesOfARequest(t *testing.T) {
+	plain, shards := withGres("gpu:4"), withGres("gpu:4,shard:8")
+	typed, newer := shards, shards
+	typed.GresConf.HasTopology, newer.Version = true, "23.11.5"
+	option, variable := Ask{Request: shared}, Ask{Request: shared, Source: FromVariable}
+	inherited, differs := Ask{Request: shared, Source: FromVariable, Outer: shared}, Ask{Request: prohibited, Source: FromVariable, Outer: shared}
+	jobs, partitions, jobWide := Ask{Request: shared, Source: FromJob}, Ask{Request: prohibited, Source: FromPartition}, Ask{Request: shared, JobWide: true}
+	invalid := Ask{Refusal: errors.New("not allowed")}
+	one, none, whole, silent := Grant{List: "1"}, Grant{}, Job{List: "0,1,2,3"}, Job{Err: errors.New("silence")}
+	amd := withKFD(may())
+
+	for name, c := range map[string]struct {
+		ask   Ask
+		grant Grant
+		node  slurmconf.Node
+		opens fence.Fence
+		job   Job
+		gpus  string
+		want  string // a pattern for the start of play's answer
+	}{
+		"no request":                 {Ask{}, one, plain, may(1), whole, "", "nothing"},
+		"no request, and no list":    {Ask{}, none, plain, all, whole, "", "nothing"},
+		"it can open no GPU":         {option, none, plain, may(), whole, "", "nothing"},
+		"a bad request, and no GPU":  {invalid, none, plain, may(), whole, "", "nothing"},
+		"a bad request":              {invalid, one, plain, may(1), whole, "", "refuse: not allowed"},
+		"Slurm lists its GPUs":       {inherited, one, plain, may(1), whole, "", `driver, claim \[1]`},
+		"a second terminal":          {jobs, one, plain, may(1), whole, "", `driver, yields, claim \[1]`},
+		"a partition's default":      {partitions, one, plain, may(1), whole, "", `driver, yields, claim \[1]`},
+		"no_consume, a forged list":  {variable, one, withGres("gpu:no_consume:4"), all, whole, "", `driver, check \[0 1 2 3]: .*no_consume`},
+		"no_consume of another GRES": {option, one, withGres("gpu:4,gpumem:no_consume:24G"), all, whole, "", `driver, claim \[1]`},
+		"no GRES, a forged list":     {variable, one, withGres(""), all, whole, "", `driver, check \[0 1 2 3]: Slurm does not assign`},
+		"no GRES, and no list":       {variable, none, withGres(""), all, whole, "", `driver, check \[0 1 2 3]: Slurm does not assign`},
+
+		"a shard":                         {option, Grant{List: "1", Shard: true}, typed, all, whole, "", `driver, check \[1]: .*` + ShardVar},
+		"a shard, and a default":          {partitions, Grant{List: "1", Shard: true}, typed, all, whole, "", "yields, nothing"},
+		"a shard, and mps":                {Ask{Request: daemon}, Grant{List: "1", Shard: true}, typed, all, whole, "", "driver, refuse: .*the daemon is for whole GPUs"},
+		"a shard, and no slurm.conf":      {option, Grant{List: "1", Shard: true}, slurmconf.Node{}, may(1), whole, "", `driver, check \[1]`},
+		"inherited marks of sharing":      {option, Grant{List: "1", Shard: true, MPSShare: true}, plain, may(1), whole, "", `driver, claim \[1]`},
+		"the other kind's mark":           {option, Grant{List: "1", MPSShare: true}, typed, may(1), whole, "", `driver, claim \[1]`},
+		"gres/mps without a list":         {variable, Grant{MPSShare: true}, withGres("gpu:4,mps:400"), all, Job{List: "1"}, "", `driver, check \[0 1 2 3]: .*` + MPSShareVar},
+		"a whole GPU beside shards":       {option, one, typed, may(1), whole, "", `driver, claim \[1]`},
+		"the same, without Type=":         {option, one, shards, may(1), whole, "", `driver, check \[1]: .*Type= or Cores=`},
+		"the same, on a newer Slurm":      {option, one, newer, may(1), whole, "", `driver, claim \[1]`},
+		"mps on a node that has gres/mps": {Ask{Request: daemon}, one, withGres("gpu:4,mps:400"), may(1), whole, "", "driver, refuse: .*gres/mps"},
+
+		"--exclusive":                 {option, none, plain, all, whole, "", `job, driver, claim \[0 1 2 3]`},
+		"the ranks of mpirun":         {inherited, none, plain, all, whole, "", "job, driver, yields, claim"},
+		"a variable of its own":       {differs, none, plain, all, whole, "", "job, driver, claim"},
+		"--gres=none":                 {differs, none, plain, all, Job{List: "1"}, "", `job, driver, never refuses, claim \[1]`},
+		"--gres=none with the option": {option, none, plain, all, Job{List: "1"}, "", `job, driver, claim \[1]`},
+		"a CPU job with the option":   {option, none, plain, all, Job{}, "", `job, driver, check \[0 1 2 3]: .*add --gres`},
+		"a CPU job that inherits":     {variable, none, plain, all, Job{}, "", "job, nothing"},
+		"the controller is silent":    {variable, none, plain, all, silent, "", `job, driver, check \[0 1 2 3]: .*\(silence\)`},
+		"a fence, and a stray file":   {variable, none, plain, may(3), silent, "", "nothing"},
+		"--exclusive beside shards":   {option, none, typed, all, whole, "", "job, driver, check .*other jobs may share"},
+		"a CPU job beside shards":     {variable, none, shards, all, Job{}, "", "job, nothing"},
+		"the job-wide mode":           {jobWide, none, plain, may(1), Job{List: "1"}, "", `job, driver, claim \[1]`},
+		"a job-wide default":          {Ask{Request: shared, Source: FromPartition, JobWide: true}, none, plain, all, Job{List: "1"}, "", "job, driver, yields, claim"},
+		"that of a CPU job":           {jobWide, none, plain, all, Job{}, "", "job, nothing"},
+
+		"two models, and a default":   {partitions, one, plain, all, whole, "0 1 2 3x", "driver, yields, nothing"},
+		"MIG, and shared":             {option, one, plain, may(1), whole, "1m", `driver, claim \[1]`},
+		"MIG, and another mode":       {Ask{Request: prohibited}, one, plain, may(1), whole, "1m", "driver, refuse: .*MIG instance has no compute modes"},
+		"MIG, and mps":                {Ask{Request: daemon}, one, plain, may(1), whole, "1m", "driver, refuse: .*MIG is on"},
+		"MIG, and a default":          {partitions, one, plain, may(1), whole, "1m", "driver, yields, claim"},
+		"another vendor, and shared":  {option, one, plain, amd, whole, "", `claim \[]`},
+		"another vendor, and a mode":  {Ask{Request: prohibited}, one, plain, amd, whole, "", "refuse: .*not NVIDIA's"},
+		"another vendor, and default": {partitions, one, plain, amd, whole, "", "yields, nothing"},
+		"a list, but no device":       {partitions, one, plain, may(), whole, "", "yields, refuse: .*can use no /dev/nvidiaN"},
+	} {
+		facts := Facts{Ask: c.ask, Grant: c.grant, Slurm: c.node, Worker: c.opens, Tasks: tasks(c.opens)}
+		assert.Regexp(t, "^"+c.want, play(facts, c.job, cmp.Or(c.gpus, "0 1 2 3")), name)
+	}
+}
+
+func TestStepWithNoRequestNeedsItsJobsGPUsOnlyForARepair(t *testing.T) {
+	facts := Facts{Slurm: withGres("gpu:4"), Worker: all, Tasks: tasks(all), AwaitsRepair: true}
+	assert.Equal(t, "job, nothing", play(facts, Job{List: "0,1,2,3"}, ""))
+	assert.Equal(t, "job, never refuses, nothing", play(facts, Job{List: "1"}, ""))
+	assert.Equal(t, "job, nothing", play(facts, Job{Err: assert.AnError}, ""))
+	facts.Ask.JobWide = true
+	assert.Equal(t, "nothing", play(facts, Job{}, ""))
+}
+
+func TestNodeOnWhichNoClaimCanBeMadeRefusesOnlyStepsWithAGPU(t *testing.T) {
+	facts := Facts{Ask: Ask{Request: shared}, Slurm: withGres("gpu:4"), Worker: may(), Tasks: tasks(may()), Err: errors.New("unsafe")}
+	assert.Equal(t, "nothing", play(facts, Job{}, ""))
+	facts.List, facts.Tasks = "1", tasks(may(1))
+	assert.Equal(t, "refuse: cannot set the GPUs to shared: unsafe", play(facts, Job{}, ""))
+}
+
+func TestCheckedGPUMustHaveTheModeAlready(t *testing.T) {
+	d := node{List: "0", Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3x")}.decide()
+	has := func(mode nvidia.Mode, err error) func(string) (nvidia.Mode, error) {
+		return func(string) (nvidia.Mode, error) { return mode, err }
+	}
+	assert.NoError(t, d.Verify(nvidia.GPU{}, has(nvidia.Shared, nil)))
+	assert.NoError(t, d.Verify(nvidia.GPU{MIG: true}, has(nvidia.Exclusive, nil)))
+	assert.ErrorContains(t, d.Verify(nvidia.GPU{}, has(nvidia.Exclusive, nil)), "so it stays exclusive: export CUDA_DEVICE_ORDER")
+	assert.ErrorIs(t, d.Verify(nvidia.GPU{}, has(nvidia.Shared, assert.AnError)), assert.AnError)
+}

@@ -1,0 +1,231 @@
+package decide
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/nvidia"
+	"gpu_cmode/internal/slurmconf"
+)
+
+// may returns the fence of a process that may use these of /dev/nvidia0 to 3.
+func may(usable ...int) fence.Fence {
+	return fence.Fence{Usable: usable, Denied: slices.DeleteFunc([]int{0, 1, 2, 3}, func(d int) bool { return slices.Contains(usable, d) })}
+}
+
+var all = may(0, 1, 2, 3)
+
+func withKFD(f fence.Fence) fence.Fence {
+	f.OtherVendor = true
+	return f
+}
+
+// listed reads the driver's list: a device's number, with m for MIG or x for another model; or lost, or hidden.
+func listed(text string) (gpus nvidia.GPUs) {
+	for i, word := range strings.Fields(text) {
+		gpu := nvidia.GPU{Index: i, Device: int(word[0] - '0'), UUID: "GPU-" + word, MIG: strings.HasSuffix(word, "m"), Model: fmt.Sprint(strings.HasSuffix(word, "x"))}
+		if word == "hidden" {
+			gpu.Device, gpu.Err = 0, nvidia.ErrFenced
+		} else if len(word) > 2 {
+			gpu.Device, gpu.Err = 0, errors.New(word)
+		}
+		gpus = append(gpus, gpu)
+	}
+	return gpus
+}
+
+func tasks(fences ...fence.Fence) []fence.Fence { return fences }
+
+// node is the facts of a step that has the option, on a node with nothing but whole GPUs.
+type node struct {
+	List                                           string
+	Visible                                        []string
+	SlurmKnows                                     int
+	BusOrder, Constrained, WorkerInStep, HasNVIDIA bool
+	Worker                                         fence.Fence
+	Tasks                                          []fence.Fence
+	GPUs                                           nvidia.GPUs
+	DriverErr                                      error
+}
+
+func (n node) facts() Facts {
+	return Facts{
+		Ask: Ask{Request: config.Request{Mode: nvidia.Shared}}, Grant: Grant{List: n.List, Visible: n.Visible, BusOrder: n.BusOrder},
+		Slurm: slurmconf.Node{Listed: n.SlurmKnows > 0, Gres: fmt.Sprint("gpu:", n.SlurmKnows), Constrained: n.Constrained},
+		Tasks: n.Tasks, Worker: n.Worker, WorkerInStep: n.WorkerInStep, HasNVIDIA: n.HasNVIDIA, Driver: &Driver{n.GPUs, n.DriverErr},
+	}
+}
+
+func (n node) decide() Decision {
+	f := n.facts()
+	if Decide(f).NeedsJob {
+		f.Job = &Job{}
+	}
+	return Decide(f)
+}
+
+func TestWhichGPUsAreEachTasks(t *testing.T) {
+	for name, c := range map[string]struct {
+		node node
+		want []string // each task's devices, or the start of its refusal
+	}{
+		"the fence outranks the list": {
+			node{List: "0", SlurmKnows: 4, Worker: may(2), Tasks: tasks(may(2)), GPUs: listed("2")}, []string{"[2]"}},
+		"a GPU for each task": {
+			node{List: "0,1", SlurmKnows: 4, Worker: may(1, 3), Tasks: tasks(may(3), may(1)), GPUs: listed("hidden 1 hidden 3")}, []string{"[3]", "[1]"}},
+		"the worker has the whole job's fence": {
+			node{List: "0", Worker: may(1, 3), Tasks: tasks(may(3)), GPUs: listed("1 3")}, []string{"[3]"}},
+		"the whole node": {
+			node{List: "0,1,2,3", Constrained: true, Worker: all, Tasks: tasks(all), GPUs: listed("3 2 1 0")}, []string{"[0 1 2 3]"}},
+
+		"one GPU more than Gres= counts": {
+			node{List: "0,1", SlurmKnows: 3, Worker: may(0, 3), Tasks: tasks(may(0, 3)), GPUs: listed("0 3")}, []string{"doubt: the node has 4 GPUs, but Slurm knows 3"}},
+		"one more than Gres= counts, and it is lost": {
+			node{List: "0", SlurmKnows: 3, Worker: may(0, 3), Tasks: tasks(may(0)), GPUs: listed("0 lost")}, []string{"doubt: the node has 4 GPUs"}},
+		"one GPU more than the list holds": {
+			node{List: "0", Worker: may(0, 3), Tasks: tasks(may(0, 3)), GPUs: listed("0 3")}, []string{"doubt: the step can use /dev/nvidia0, /dev/nvidia3, but Slurm gave it 1"}},
+		"one more, among all the tasks": {
+			node{List: "0", Worker: may(0, 3), Tasks: tasks(may(0), may(3)), GPUs: listed("0 3")}, []string{"doubt: the step can use", "doubt: the step can use"}},
+		"one more, which only the step's fence shows": {
+			node{List: "0,1", Worker: may(0, 1, 3), WorkerInStep: true, Tasks: tasks(may(0, 3)), GPUs: listed("0 1 3")}, []string{"doubt: the step can use"}},
+		"one more, beside two MIG instances": {
+			node{List: "0,1", Visible: []string{"MIG-a", "MIG-b"}, Worker: may(0, 3), Tasks: tasks(may(0, 3)), GPUs: listed("0m 3")}, []string{"doubt: the step can use"}},
+		"one more, where Slurm fences all that it knows": {
+			node{List: "0", Constrained: true, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3")}, []string{"doubt: the step can use"}},
+
+		"no fence: the driver's indices": {
+			node{List: "3,0", Worker: all, Tasks: tasks(all), GPUs: listed("2 0 3 1")}, []string{"[1 2]"}},
+		"no fence, though Slurm was told to make one": {
+			node{List: "0", SlurmKnows: 4, Constrained: true, Worker: all, Tasks: tasks(all), GPUs: listed("2 0 3 1")}, []string{"doubt: Slurm is told to fence"}},
+		"no fence, MIG, and the whole node": {
+			node{List: "0,1,2,3", SlurmKnows: 4, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3m")}, []string{"[0 1 2 3]"}},
+		"no fence, and only MIG instances": {
+			node{List: "0", Visible: []string{"MIG-a"}, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3m")}, []string{"[3]"}},
+		"no fence, and two models": {
+			node{List: "0", Visible: []string{"0"}, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3x")}, []string{"doubt: the node's GPUs are of different models"}},
+		"two models, in the order of the bus": {
+			node{List: "0", BusOrder: true, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3x")}, []string{"[0]"}},
+		"two models, and the whole node": {
+			node{List: "0,1,2,3", Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3x")}, []string{"[0 1 2 3]"}},
+		"two models, and a fence": {
+			node{List: "0", Worker: may(0, 3), Tasks: tasks(may(3)), GPUs: listed("0 3x")}, []string{"[3]"}},
+		"two models, and the list's own UUID": {
+			node{List: "0", Visible: []string{"GPU-2"}, Worker: all, Tasks: tasks(all), GPUs: listed("2 0 1 3x")}, []string{"[2]"}},
+		"no fence, and another GPU's UUID": {
+			node{List: "0", Visible: []string{"GPU-0"}, Worker: all, Tasks: tasks(all), GPUs: listed("2 0 1 3")}, []string{"doubt: CUDA_VISIBLE_DEVICES names other"}},
+		"no list": {
+			node{Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3")}, []string{"doubt: Slurm gave this step no GPU"}},
+		"no list, and a lost GPU": {
+			node{Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 lost")}, []string{"the GPUs: lost"}},
+		"no fence, and no such index": {
+			node{List: "0,4", Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3")}, []string{"GPU 0,4: the driver lists only 4 GPUs"}},
+		"no fence, and that GPU is lost": {
+			node{List: "0", Worker: all, Tasks: tasks(all), GPUs: listed("lost 1 2 3")}, []string{"GPU 0: lost"}},
+		"no fence, and MIG": {
+			node{List: "0", Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3m")}, []string{"doubt: the node has MIG"}},
+		"no fence, and two vendors": {
+			node{List: "0", SlurmKnows: 6, Worker: withKFD(all), Tasks: tasks(withKFD(all)), GPUs: listed("0 1 2 3")}, []string{"doubt: the node has GPUs of several vendors"}},
+
+		"a spare device file": {
+			node{List: "0", SlurmKnows: 3, Worker: may(0, 3), Tasks: tasks(may(0, 3)), GPUs: listed("0")}, []string{"[0]"}},
+		"a GPU has gone": {
+			node{List: "0,1", Worker: may(0, 3), Tasks: tasks(may(0, 3)), GPUs: listed("0")}, []string{"/dev/nvidia3: the driver lists no such GPU"}},
+		"a lost GPU fails only its task": {
+			node{List: "0,1", Worker: may(0, 1), Tasks: tasks(may(0), may(1)), GPUs: listed("0 lost")}, []string{"[0]", "/dev/nvidia1: lost"}},
+		"a task that did not answer": {
+			node{List: "0", Worker: all, Tasks: tasks(fence.Fence{Err: errors.New("ended")}, all), GPUs: listed("0 1 2 3")}, []string{"the GPUs: ended", "[0]"}},
+		"the worker's own fence is not known": {
+			node{List: "0", Worker: fence.Fence{Err: errors.New("odd")}, Tasks: tasks(may(0)), GPUs: listed("0")}, []string{"the GPUs: odd"}},
+		"the driver does not start": {
+			node{List: "0", Worker: may(2), Tasks: tasks(may(2)), DriverErr: errors.New("no driver")}, []string{"/dev/nvidia2: no driver"}},
+		"another vendor's GPU": {
+			node{List: "0", HasNVIDIA: true, Tasks: tasks(withKFD(may()))}, []string{"[]"}},
+		"a display, beside a broken driver": {
+			node{List: "0", HasNVIDIA: true, Tasks: tasks(fence.Fence{OtherVendor: true})}, []string{"the GPUs: the task can use no /dev/nvidiaN"}},
+		"a list that repeats": {
+			node{List: "0,0", Worker: all, Tasks: tasks(all)}, []string{`the GPUs: cannot read Slurm's list of GPUs, "0,0"`}},
+		"two models, and a number beside the UUID": {
+			node{List: "0,1", Visible: []string{"GPU-0", "1"}, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3x")}, []string{"doubt: the node's GPUs are of different models"}},
+		"no fence, and a whole GPU beside a MIG instance": {
+			node{List: "0,3", Visible: []string{"0", "MIG-a"}, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3m")}, []string{"doubt: the node has MIG"}},
+	} {
+		d := c.node.decide()
+		require.Len(t, d.Tasks, len(c.want), name)
+		for i, task := range d.Tasks {
+			got := map[Verdict]string{
+				Claim: fmt.Sprint(task.GPUs.Devices()), Check: fmt.Sprint("doubt: ", d.Doubt),
+				Refuse: strings.NewReplacer("cannot set ", "", " to shared", "").Replace(fmt.Sprint(task.Err)),
+			}[task.Verdict]
+			assert.True(t, strings.HasPrefix(got, c.want[i]), "%s: task %d got %s", name, i, got)
+		}
+	}
+}
+
+func TestStepsGPUsAreNeverMoreThanSlurmGaveIt(t *testing.T) {
+	for name, c := range map[string]struct {
+		node node
+		want []int
+	}{
+		"one that no task is bound to": {node{List: "0,1", Worker: may(1, 3), Tasks: tasks(may(3)), GPUs: listed("1 3")}, []int{1, 3}},
+		"the worker has the job's fence": {
+			node{List: "0,1", SlurmKnows: 4, Worker: may(0, 1, 3), Tasks: tasks(may(3), may(0)), GPUs: listed("0 1 3")}, []int{0, 3}},
+		"no fence": {node{List: "2", Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3")}, []int{2}},
+	} {
+		assert.Equal(t, c.want, c.node.decide().OfStep().Devices(), name)
+	}
+}
+
+func TestDriverIsLeftOpenOnlyWhereItHasJustTheJobsGPUs(t *testing.T) {
+	gpus := listed("0 1 2 3")
+	assert.False(t, node{List: "0", Worker: may(0), Tasks: tasks(may(0)), GPUs: gpus[:1]}.decide().OpensOthers)
+	assert.False(t, node{List: "0,1,2,3", Worker: all, Tasks: tasks(all), GPUs: gpus}.decide().OpensOthers)
+	assert.True(t, node{List: "0", Worker: all, Tasks: tasks(all), GPUs: gpus}.decide().OpensOthers)
+	assert.True(t, node{List: "7", Worker: all, Tasks: tasks(all), GPUs: gpus}.decide().OpensOthers)
+}
+
+func TestStepIsUnfencedOnlyWhereSlurmMakesNoFence(t *testing.T) {
+	whole := node{List: "0,1,2,3", Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3")}
+	assert.True(t, whole.decide().Unfenced)
+	whole.Constrained = true
+	assert.False(t, whole.decide().Unfenced)
+	assert.False(t, node{List: "0", Worker: may(0), Tasks: tasks(may(0)), GPUs: listed("0")}.decide().Unfenced)
+}
+
+func TestRepairGuessesTheStepsGPUsWithoutTheDriver(t *testing.T) {
+	fenced := node{List: "0", Worker: may(1, 2), Tasks: tasks(may(2))}.decide()
+	assert.True(t, fenced.Includes(2, 1))
+	assert.False(t, fenced.Includes(1, 0))
+
+	unfenced := node{List: "0", Worker: all, Tasks: tasks(all)}.decide()
+	assert.True(t, unfenced.Includes(2, 0))
+	assert.False(t, unfenced.Includes(0, 1))
+
+	extern := node{Constrained: true, Worker: all, Tasks: tasks(all)}.facts()
+	extern.Ask = Ask{JobWide: true}
+	assert.True(t, Decide(extern).Includes(0, 1), "a job with the whole node")
+}
+
+func FuzzGPUList(f *testing.F) {
+	for _, seed := range []string{"0", "3,1,2", "", "0,,1", "0-3", "-1", "1,01", "99999999999999999999", strings.Repeat("0", 1024)} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		positions, err := parseList(text)
+		if err != nil {
+			require.Regexp(t, `^[ -~]{1,500}$`, err.Error())
+			return
+		}
+		require.Regexp(t, `^(\d+(,\d+)*)?$`, text)
+		require.Less(t, len(text), 1024, "the hook may have cut it")
+		slices.Sort(positions)
+		require.Len(t, slices.Compact(positions), min(strings.Count(text, ",")+1, len(text)))
+	})
+}
