@@ -25,6 +25,8 @@ type Status struct {
 	Path     string      // empty if the driver could not even name the GPU
 	Mode     nvidia.Mode // empty under MIG, or if the driver does not say
 	Expected nvidia.Mode // empty if any mode is right
+	Idle     nvidia.Mode // what it has once no step holds it
+	Spare    bool        // it is not Slurm's
 	Due      bool        // it gets the expected mode once the jobs that were running at a reset are done with it
 	Holders  []Holder
 	// Fault is one for which the GPU's next job would be refused, or would fail.
@@ -44,8 +46,8 @@ func (n *Node) CheckState() error {
 	if err := n.dir.Check(); err != nil {
 		return err
 	}
-	devices, _ := n.Devices()
-	if err := n.dir.CheckRoom(len(devices)); err != nil {
+	files, _ := fence.ListFiles(n.root)
+	if err := n.dir.CheckRoom(len(files.Devices)); err != nil {
 		return err
 	}
 	return n.daemons.CheckRecords(n.dir.Steps()...)
@@ -70,6 +72,9 @@ func (n *Node) status(card nvidia.GPU) Status {
 	if !card.MIG {
 		s.Mode, err = n.driver.Mode(card.UUID)
 	}
+	if s.Idle = cmp.Or(s.Idle, s.Mode); s.Spare {
+		err = nil // no job needs it
+	}
 	_, isDue := n.dues.all()[card.Device]
 	s.Due = isDue && s.Holders == nil && s.Expected.StricterThan(s.Mode)
 	unlock()
@@ -91,12 +96,13 @@ func (n *Node) recordedStatus(card nvidia.GPU) (s Status) {
 	if !void {
 		void, s.Fault = r.isVoid(card, live)
 	}
-	switch {
-	case card.MIG:
+	switch s.Spare = n.isSpare(card.Device); {
+	case card.MIG, void && s.Spare:
 	case void:
 		s.Expected = n.settings.Default.Or("")
+		s.Idle = s.Expected
 	default:
-		s.Expected = r.wanted(live)
+		s.Expected, s.Idle = r.wanted(live), n.settings.Default.Or(r.Restore)
 	}
 	slices.SortStableFunc(live, func(a, b claim) int { return b.rank() - a.rank() })
 	for _, c := range live {
@@ -109,7 +115,7 @@ func (n *Node) recordedStatus(card nvidia.GPU) (s Status) {
 
 // Reset puts every GPU into the mode of its live claims, or else into the site's default.
 // With default=previous it leaves alone a GPU that has no record. Of its results only GPU,
-// Path and Fault say anything. It calls running only if it would make a GPU stricter.
+// Path, Spare and Fault say anything. It calls running only if it would make a GPU stricter.
 func (n *Node) Reset(running func() []uint32) ([]Status, error) {
 	if err := n.dir.Create(); err != nil && !errors.Is(err, unix.ENOSPC) {
 		return nil, err
@@ -117,7 +123,9 @@ func (n *Node) Reset(running func() []uint32) ([]Status, error) {
 	defer n.sweep()
 	running = sync.OnceValue(running)
 	failures := n.daemons.Repair(n.steps.ended())
-	gpus, err := n.eachGPU(func(card nvidia.GPU) Status { return Status{Fault: n.reset(card, n.settings.Default, running)} })
+	gpus, err := n.eachGPU(func(card nvidia.GPU) Status {
+		return Status{Spare: n.isSpare(card.Device), Fault: n.reset(card, n.settings.Default, running)}
+	})
 	n.forgetJobsIfNothingIsDue()
 	return gpus, cmp.Or(err, errors.Join(failures...))
 }
@@ -201,16 +209,4 @@ func (n *Node) recordsWithoutGPU(gpus nvidia.GPUs) (faults []Status) {
 		}
 	}
 	return faults
-}
-
-// Devices returns the path of each /dev/nvidiaN.
-func (n *Node) Devices() ([]string, error) {
-	files, err := fence.ListFiles(n.root)
-	return nvidia.Paths(files.Devices), err
-}
-
-// Vendors says whose GPUs the kernel sees, with or without NVIDIA's driver.
-func (n *Node) Vendors() (hasNVIDIA, hasOther bool) {
-	files, _ := fence.ListFiles(n.root)
-	return fence.HasNVIDIA(n.root, files), len(files.Others) > 0
 }

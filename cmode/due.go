@@ -96,6 +96,9 @@ func (n *Node) reset(card nvidia.GPU, site config.Default, running func() []uint
 	if err != nil && !errors.Is(err, unix.ENOSPC) { // with no room for its lock, nobody has claimed the GPU
 		return err
 	}
+	if n.isSpare(card.Device) {
+		site = config.Previous // all that is left to do there is to undo a change of our own
+	}
 	if r == nil && (card.MIG || site == config.Previous) {
 		return rundir.Remove(n.dues.path(card.Device))
 	}

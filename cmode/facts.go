@@ -16,6 +16,7 @@ func (n *Node) gatherFacts(step Step, grant Grant, ask decide.Ask, tasks Tasks) 
 		Ask:          ask,
 		Grant:        grant.Grant,
 		Slurm:        n.slurm,
+		Cards:        files.Cards(n.root, n.slurm),
 		Worker:       n.ownFence(files),
 		WorkerInStep: step.depth() < numberedDepth || fence.IsCgroupV1(n.root),
 		HasNVIDIA:    fence.HasNVIDIA(n.root, files),
@@ -29,6 +30,12 @@ func (n *Node) gatherFacts(step Step, grant Grant, ask decide.Ask, tasks Tasks) 
 		facts.Tasks = append(facts.Tasks, files.Read(answer))
 	}
 	return facts
+}
+
+// isSpare reports whether a card is not Slurm's. Ask after the driver has started, which may make its files.
+func (n *Node) isSpare(device int) bool {
+	files, _ := fence.ListFiles(n.root)
+	return files.Cards(n.root, n.slurm).IsSpare(device)
 }
 
 func (n *Node) ownFence(files fence.Files) fence.Fence { return files.Read(n.probe(files.Paths())) }

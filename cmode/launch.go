@@ -36,6 +36,7 @@ type Result struct {
 	Ignored error          // the task runs all the same: it has turned its job's GPUs down, or has nothing to change
 	Got     config.Request // with InForce
 	Paths   []string       // of its GPUs
+	Visible string         // if not empty, its CUDA_VISIBLE_DEVICES
 	Client  *mps.Client    // if it is to use a daemon
 	Notice  string         // about that daemon, for the user
 
@@ -132,6 +133,9 @@ func (n *Node) carryOut(ctx context.Context, l launch) []Result {
 		result, _ := calls[i].Wait(context.Background()) // startGroup keeps to ctx itself
 		for _, task := range g.tasks {
 			results[task] = result
+			if l.Tasks[task].ByUUID {
+				results[task].Visible = l.Tasks[task].GPUs.UUIDs()
+			}
 			if result.daemon != nil {
 				results[task].Client = result.daemon.Client(l.Tasks[task].GPUs)
 			}

@@ -196,7 +196,7 @@ func TestPromiseGPUOfAShardJobIsNotChangedForAWholeGPUJob(t *testing.T) {
 			check := r.N1.Root("gpu-cmode check").Err
 			if name == "without" && cluster.Slurm() < 2311 {
 				assert.Contains(t, result.Err, "give the node's GPUs a Type= or Cores= in gres.conf")
-				assert.Contains(t, check, "give the GPUs a Type= or Cores=")
+				assert.Contains(t, check, "give the node's GPUs a Type= or Cores=")
 			} else {
 				assert.Contains(t, result.Out, prohibited, result)
 				assert.NotContains(t, check, "Type=")

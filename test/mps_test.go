@@ -186,7 +186,7 @@ func TestMPSIsForWholeGPUs(t *testing.T) {
 			} else {
 				assertServed(t, r.OK(whole), "n1-0", 1)
 			}
-			assert.Equal(t, kind == "mps", strings.Contains(r.N1.Root("gpu-cmode check").Err, "n1 has gres/mps, so its jobs are refused mode mps"))
+			assert.Equal(t, kind == "mps", strings.Contains(r.N1.Root("gpu-cmode check").Err, "n1 refuses a request for mps: the node has Slurm's gres/mps"))
 		})
 	}
 }

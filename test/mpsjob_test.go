@@ -168,7 +168,7 @@ func TestDeathOfAnMPSDaemonIsReportedAndItsCuresWork(t *testing.T) {
 	assert.Contains(t, check.Err, "warning: /dev/nvidia0: the MPS daemon of job "+job+" has died")
 	assert.Zero(t, r.N1.Root("pgrep -f 'mps-[s]erver'").Code, "the server may still be at work")
 
-	assert.Regexp(t, "has died, .*: cancel the job's other steps, or wait until they have ended, and then ask for shared$", lines(r.Refused(srun+"mps true")...))
+	assert.Regexp(t, "has died, .*: cancel the job's other sruns, or wait until they have ended, and then ask for shared$", lines(r.Refused(srun+"mps true")...))
 	died := "n1: the MPS daemon of job " + job + " on /dev/nvidia0 has died"
 	assert.Contains(t, step.Finish().Err, died)
 	assert.Contains(t, r.N1.Log(), died)
@@ -183,7 +183,7 @@ func TestDeathOfAnMPSDaemonIsReportedAndItsCuresWork(t *testing.T) {
 	srun = "srun --overlap --jobid " + job + " --gpu_cmode=mps "
 	step = r.Hold("alice", "b", srun+"cuda-app hold b")
 	kill(r, r.N1.Daemons()...)
-	assert.Regexp(t, "has died, .*: cancel the job's other steps, or wait until they have ended$", lines(r.Refused(srun+"true")...))
+	assert.Regexp(t, "has died, .*: cancel the job's other sruns, or wait until they have ended$", lines(r.Refused(srun+"true")...))
 	step.Finish()
 	assertServed(t, r.OK(srun+"cuda-app"), "n1-0", 1)
 	r.OK("scancel " + job)

@@ -72,7 +72,7 @@ func TestWeFindTheSameGPUsInSlurmsFilesAsSlurmd(t *testing.T) {
 		node := conf.Node(conf.NodeOf("n1"))
 		assert.Equal(t, []int{count, count}, []int{node.Count("gpu"), len(node.GresConf.Files)}, c)
 		assert.ElementsMatch(t, files, slices.Concat(node.GresConf.Files...), c)
-		assert.Equal(t, count == 4, check.Code == 0, "%v\n%s", c, check)
+		assert.Equal(t, !strings.Contains(c.nodes, "gpu:no_consume"), check.Code == 0, "%v\n%s", c, check)
 		assert.Zero(t, inCopy(r.N1, change, "check --node-only").Code, "no file that Slurm accepts drains the node: %v", c)
 		assert.NotContains(t, check.Err, "SLURMD_NODENAME", c)
 	}

@@ -10,12 +10,12 @@ import (
 	"gpu_cmode/test/internal/rig"
 )
 
+// gres.conf names more GPUs than Gres= counts, so this is no spare card.
 func TestPromiseNoShapeOfStepChangesAGPUThatSlurmLeftOut(t *testing.T) {
 	t.Parallel()
 	for name, options := range map[string]cluster.Options{
-		"last":     {Gres: "gpu:3", GresConf: "Name=gpu File=/dev/nvidia[0-2]"},
-		"first":    {Gres: "gpu:3", GresConf: "Name=gpu File=/dev/nvidia[1-3]"},
-		"unfenced": {Gres: "gpu:3", GresConf: "Name=gpu File=/dev/nvidia[1-3]", Unfenced: true},
+		"fenced":   {Gres: "gpu:3", GresConf: "Name=gpu File=/dev/nvidia[0-3]"},
+		"unfenced": {Gres: "gpu:3", GresConf: "Name=gpu File=/dev/nvidia[0-3]", Unfenced: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := rig.Own(t, options)
@@ -94,7 +94,8 @@ func TestAnotherVendorsGPUsAreSharedAndNothingElse(t *testing.T) {
 	assert.Equal(t, []string{"n2: cannot set the GPUs to exclusive: they are not NVIDIA's, and have no compute modes: ask for shared, or for no mode"},
 		r.Refused("srun -w n2 --gres gpu:1 --gpu_cmode=exclusive echo ran"))
 	r.Prints("srun -p Viz -w n2 --gres gpu:1 echo ran", "ran")
-	assert.Equal(t, cluster.Result{}, r.N2.Root("PATH=/usr/sbin:/usr/bin; gpu-cmode check && gpu-cmode reset"))
+	assert.Equal(t, cluster.Result{Err: "gpu_cmode: warning: n2 refuses a request for exclusive: they are not NVIDIA's, and have no compute modes"},
+		r.N2.Root("PATH=/usr/sbin:/usr/bin; gpu-cmode check && gpu-cmode reset"))
 
 	// An NVIDIA node has such files too. With a broken driver, its jobs still fail.
 	r.N1.Faults("nvmlInit_v2 -1 error 9")

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -88,7 +89,18 @@ func findFaults(o options) []error {
 	if !o.configOnly {
 		c.checkNode(settings)
 	}
+	if c.faults == nil && !o.nodeOnly && !c.isCopy {
+		c.checkSrunStarts()
+	}
 	return c.faults
+}
+
+// checkSrunStarts finds another plugin that cannot load. srun --help loads them all, and a node may lack srun.
+func (c *checker) checkSrunStarts() {
+	var exit *exec.ExitError
+	if _, _, err := ask("srun", "--help"); errors.As(err, &exit) && exit.Exited() {
+		c.siteFault("srun --help exits with status %d, so every srun fails: run it to see why, and correct the required line of %s that cannot load", exit.ExitCode(), c.path)
+	}
 }
 
 // dropLoaderVariables starts the command again without what would let it find a library

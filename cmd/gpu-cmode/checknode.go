@@ -10,6 +10,7 @@ import (
 
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/timed"
@@ -23,7 +24,7 @@ func (c *checker) checkNode(settings config.Settings) {
 	running, lacksPlugin := findSlurmd()
 	if c.conf != nil && !c.node.Listed {
 		if !running {
-			if devices, _ := c.open(settings).Devices(); len(devices) > 0 {
+			if files, _ := fence.ListFiles(""); len(files.Devices) > 0 {
 				warn("the GPUs are not checked, since slurm.conf has no node %s and slurmd is not running: set SLURMD_NODENAME if this is a node", c.name)
 			}
 			return
@@ -47,9 +48,6 @@ func (c *checker) checkNode(settings config.Settings) {
 		if err := mps.CheckPrograms(settings.NvidiaPath); err != nil {
 			c.siteFault("allow= lists mps, but: %w", err)
 		}
-		if c.node.Listed && c.node.Count("mps") > 0 {
-			c.siteFault("%s has gres/mps, so its jobs are refused mode mps: take mps out of this node's modes with node_allow=", c.name)
-		}
 	}
 	// A partition's default needs the prolog.
 	noProlog := warn
@@ -65,33 +63,43 @@ func (c *checker) checkNode(settings config.Settings) {
 	if c.conf.Lists("prologflags", "RunInJob") {
 		noProlog("under PrologFlags=RunInJob Slurm runs neither the plugin's prolog nor its epilog, so there is no job-wide mode and no partition_default=")
 	}
-	if !c.node.Constrained {
+	if !c.node.Constrained && c.faults == nil {
 		warn("ConstrainDevices is off, so only Slurm's list says which GPUs are a job's: set TaskPlugin=task/cgroup, and ConstrainDevices=yes in cgroup.conf")
 	}
-	if c.node.NoConsume() {
-		warn("the GPUs of %s are no_consume, so a request for any other mode than they have is refused", c.name)
+	if _, err := findProgram("scontrol"); err != nil && c.needsController() {
+		warn("scontrol is not installed, so a job whose GPUs only the controller knows will not get its mode: install Slurm's client commands")
 	}
-	if c.node.Listed && c.node.MixesShardsAndWholeGPUs() {
-		c.siteFault("Slurm before 23.11.5 may give one GPU of %s to a job and to a shard, so requests are refused: give the GPUs a Type= or Cores= in gres.conf", c.name)
-	}
+}
+
+// needsController reports whether ordinary jobs make this node ask for their GPUs.
+func (c *checker) needsController() bool {
+	return !c.node.PrologKnowsGPUs() && (c.node.Contained || !c.node.Constrained)
 }
 
 // checkGPUs returns whether the node has NVIDIA's GPUs and their driver.
 func (c *checker) checkGPUs(h host, settings config.Settings) bool {
 	gpus, err := h.Status()
-	if err != nil {
+	if err != nil && h.faultsOf(nil, err) != nil {
 		report := c.fault
 		if len(settings.NvidiaPath) > 0 && errors.As(err, &trusted.LoadError{}) {
 			report = c.siteFault
 		}
-		if h.faultsOf(nil, err) != nil {
-			report("%w; repair the driver until nvidia-smi works", err)
-		}
+		report("%w; repair the driver until nvidia-smi works", err)
 		return false
 	}
-	c.faults = append(c.faults, slices.DeleteFunc(h.faultsOf(gpus, nil), func(err error) bool { return errors.Is(err, os.ErrPermission) })...)
-	if err := h.compareGPUs(gpus); err != nil {
-		c.fault("%w", err)
+	faults := slices.DeleteFunc(h.faultsOf(gpus, nil), func(err error) bool { return errors.Is(err, os.ErrPermission) })
+	if err := h.checkFiles(gpus); err != nil {
+		faults = append(faults, err)
+	}
+	c.faults = append(c.faults, faults...)
+	switch unreadable := c.node.GresConf.Err; {
+	case unreadable != nil:
+		c.siteFault("cannot read gres.conf: %w", unreadable)
+	case len(faults) == 0 && c.node.Listed:
+		c.checkRequests(settings, gpus)
+	}
+	if err != nil {
+		return false
 	}
 	if os.Geteuid() == 0 {
 		c.checkModes(h, gpus)
@@ -131,7 +139,7 @@ func warnOfDaemons(gpus []cmode.Status) {
 func warnOfPersistence(h host, gpus []cmode.Status, timeout time.Duration) {
 	off, err := timed.Run(timeout, context.DeadlineExceeded, func() (off []string, _ error) {
 		for _, gpu := range gpus {
-			if gpu.Mode == "" {
+			if gpu.Mode == "" || gpu.Spare {
 				continue
 			}
 			if on, err := h.driver.Persistent(gpu.UUID); err == nil && !on {
@@ -148,7 +156,9 @@ func warnOfPersistence(h host, gpus []cmode.Status, timeout time.Duration) {
 }
 
 func (c *checker) warnOfStrictShards(gpus []cmode.Status) {
-	isStrict := func(gpu cmode.Status) bool { return gpu.Holders == nil && gpu.Mode != "" && gpu.Mode != nvidia.Shared }
+	isStrict := func(gpu cmode.Status) bool {
+		return !gpu.Spare && gpu.Holders == nil && gpu.Mode != "" && gpu.Mode != nvidia.Shared
+	}
 	if i := slices.IndexFunc(gpus, isStrict); i >= 0 && c.node.Listed && c.node.Count("shard") > 0 {
 		warn("%s has shards, but %s is %s, so jobs cannot share it: set node_default=shared:%[1]s, and reset the GPUs", c.name, gpus[i].Path, gpus[i].Mode)
 	}

@@ -12,24 +12,29 @@ import (
 	"time"
 )
 
+// findProgram finds one of Slurm's. HealthCheckProgram and Prolog run without a PATH.
+func findProgram(name string) (string, error) {
+	for _, folder := range []string{"", "/usr/sbin", "/usr/bin", "/usr/local/sbin", "/usr/local/bin", besideSlurmd()} {
+		if path, err := exec.LookPath(filepath.Join(folder, name)); err == nil {
+			return path, nil
+		}
+	}
+	return "", exec.ErrNotFound
+}
+
 // ask runs one of Slurm's programs, and returns its path and all that it printed.
 func ask(name string, args ...string) (program, output string, err error) {
-	// HealthCheckProgram and Prolog run without a PATH.
-	for _, folder := range []string{"", "/usr/sbin", "/usr/bin", "/usr/local/sbin", "/usr/local/bin", besideSlurmd()} {
-		path, err := exec.LookPath(filepath.Join(folder, name))
-		if err != nil {
-			continue
-		}
-		ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
-		defer cancel()
-		cmd := exec.CommandContext(ctx, path, args...)
-		// An administrator's SQUEUE_PARTITION would hide jobs.
-		cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "SQUEUE_") })
-		cmd.WaitDelay = time.Second
-		text, err := cmd.CombinedOutput()
-		return path, string(text), err
+	if program, err = findProgram(name); err != nil {
+		return "", "", err
 	}
-	return "", "", exec.ErrNotFound
+	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, program, args...)
+	// An administrator's SQUEUE_PARTITION would hide jobs.
+	cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "SQUEUE_") })
+	cmd.WaitDelay = time.Second
+	text, err := cmd.CombinedOutput()
+	return program, string(text), err
 }
 
 // besideSlurmd returns the directory with the commands of the Slurm that runs here, or "".

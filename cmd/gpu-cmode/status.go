@@ -52,7 +52,7 @@ func status(o options) []error {
 	// For such a fault a job on any GPU may be refused.
 	ofNode := h.CheckState()
 	if !h.keptOut && err == nil {
-		ofNode = cmp.Or(ofNode, h.compareGPUs(gpus))
+		ofNode = cmp.Or(ofNode, h.checkFiles(gpus))
 	}
 	if ofNode != nil {
 		faults = append(faults, ofNode)
@@ -82,6 +82,8 @@ func printTable(gpus []cmode.Status) error {
 		switch {
 		case gpu.MIG:
 			mode = "none (MIG)"
+		case gpu.Spare:
+			mode += " (not Slurm's)"
 		case wrongMode(gpu):
 			mode += " (! should be " + string(gpu.Expected) + ")"
 		case gpu.Due:

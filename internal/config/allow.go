@@ -88,6 +88,15 @@ func (s Settings) allowed() []string {
 	return s.allow
 }
 
+// Allowed returns the requests that this node takes.
+func (s Settings) Allowed() (requests []Request) {
+	for _, name := range s.allowed() {
+		request, _ := ParseRequest(name, nil)
+		requests = append(requests, request)
+	}
+	return requests
+}
+
 // KeptOut reports whether the node allows no mode. The plugin then sets none there.
 func (s Settings) KeptOut() bool { return len(s.allowed()) == 0 }
 

@@ -75,6 +75,7 @@ const (
 	addGres     = "add --gres, as in --gres=gpu:1"
 	otherNode   = "use another node"
 	setFence    = "set TaskPlugin=task/cgroup, and ConstrainDevices=yes in cgroup.conf"
+	setSelect   = "set SelectType=select/cons_tres"
 	listAllGPUs = "gres.conf must list every GPU of the node, and Gres= must count them"
 )
 
@@ -83,8 +84,14 @@ func (s step) doubtAboutNode() *Reason {
 	switch {
 	case s.Slurm.NoConsume():
 		return &Reason{"other jobs may share it (its GRES is no_consume)", otherNode, "take no_consume out of Gres="}
-	case s.Slurm.Listed && s.Slurm.Count("gpu") == 0:
+	case !s.Slurm.Listed:
+	case s.Slurm.Count("gpu") == 0 && s.Cards.Misnamed != "":
+		cure := fmt.Sprintf("write Name=gpu Type=%.64s in gres.conf, and the same GRES in slurm.conf", s.Cards.Misnamed)
+		return askSite("the GRES of this node's GPUs is not named gpu", cure)
+	case s.Slurm.Count("gpu") == 0:
 		return askSite("Slurm does not assign this node's GPUs to jobs", "list the GPUs in gres.conf and Gres=")
+	case s.Slurm.Linear:
+		return &Reason{"under select/linear, Slurm does not say which GPUs a job has", "ask for no mode, or have the site " + setSelect, setSelect}
 	}
 	return nil
 }
@@ -132,12 +139,16 @@ func (s step) doubtAboutCards() *Reason {
 	present := s.gpus.Count(s.Worker.Usable) + len(s.Worker.Denied)
 	uuids := slices.DeleteFunc(slices.Clone(s.Visible), func(name string) bool { return !strings.HasPrefix(name, "GPU-") })
 	switch {
+	case slices.ContainsFunc(s.Worker.Usable, s.Cards.IsSpare) && !s.Slurm.Constrained:
+		return askSite("the node has a card that is not Slurm's, and no device fence shows which GPUs are this job's", setFence)
+	case slices.ContainsFunc(s.Worker.Usable, s.Cards.IsSpare):
+		return askSite("slurmd gives out a card that gres.conf no longer lists", "restart slurmd")
 	case s.countIsKnown() && present > s.slurmKnows(): // no fence keeps a task from a GPU that Slurm does not know
 		return &Reason{fmt.Sprintf("the node has %d GPUs, but Slurm knows %d", present, s.slurmKnows()), listAllGPUs, listAllGPUs}
 	case s.hasOnlyMIGInstances():
 		return nil
 	case s.needsList() && s.Slurm.Constrained && !s.opensOnlyItsOwn() && s.slurmKnows() > 0:
-		return &Reason{"Slurm is told to fence off other jobs' GPUs, but has not", otherNode + "; slurmd's log may say why", "look at slurmd's log"}
+		return &Reason{"Slurm is told to fence off other jobs' GPUs, but has not", otherNode + "; slurmd's log may say why", "see that gres.conf has File=, and restart slurmd"}
 	case (!s.needsList() || s.Slurm.Constrained) && !s.opensOnlyItsOwn():
 		cause := fmt.Sprintf("the step can use %s, but Slurm gave it %d of them", strings.Join(nvidia.Paths(s.stepOpens()), ", "), len(s.granted))
 		return &Reason{cause, listAllGPUs, listAllGPUs}
@@ -180,13 +191,14 @@ var (
 	errOtherVendor = &Reason{Cause: "they are not NVIDIA's, and have no compute modes", Cure: "ask for shared, or for no mode"}
 	errMIG         = &Reason{Cause: "a MIG instance has no compute modes", Cure: "ask for shared, for no mode, or for a GPU without MIG"}
 	errMIGDaemon   = &Reason{Cause: "MIG is on, and the daemon is for whole GPUs", Cure: "use a GPU without MIG, or ask for no mode"}
-	errNoDevice    = &Reason{"the task can use no /dev/nvidiaN", "is the NVIDIA driver loaded?", "keep the node out with node_allow=none"}
+	errNoDevice    = &Reason{"the task can use no /dev/nvidiaN", "is the NVIDIA driver loaded?", "correct File= in gres.conf, or keep the node out with node_allow=none:NODE"}
 	// The sample prolog for gres/mps takes any MPS process for its own, and sets the node down.
 	errGresMPS = &Reason{"the node has Slurm's gres/mps, which cannot run beside this daemon", otherNode + ", or ask for shared", "take mps out of this node's modes with node_allow="}
 )
 
 func (s step) decideTask(found found, doubt *Reason) Task {
 	isDefault, mig := s.Ask.Source == FromPartition, found.gpus.WithMIG()
+	byUUID := s.dropped && s.instances() == 0 // Slurm itself names MIG instances by their UUIDs
 	switch {
 	case doubt != nil && isDefault:
 		return Task{}
@@ -203,7 +215,7 @@ func (s step) decideTask(found found, doubt *Reason) Task {
 	case doubt != nil && s.Ask.MPS:
 		return s.refusal(found.first(), &Reason{doubt.Cause + ", and the daemon is for whole GPUs that are the job's alone", doubt.Cure, doubt.SiteCure})
 	case doubt != nil:
-		return Task{Verdict: Check, GPUs: found.gpus}
+		return Task{Verdict: Check, GPUs: found.gpus, ByUUID: byUUID}
 	case len(mig) > 0 && s.Ask.MPS:
 		return s.refusal(found.first(), errMIGDaemon)
 	case len(mig) > 0 && s.Ask.Mode != nvidia.Shared && !isDefault:
@@ -211,7 +223,7 @@ func (s step) decideTask(found found, doubt *Reason) Task {
 	case s.Ask.MPS && s.Slurm.Count("mps") > 0:
 		return s.refusal(found.first(), errGresMPS)
 	}
-	return Task{Verdict: Claim, GPUs: found.gpus}
+	return Task{Verdict: Claim, GPUs: found.gpus, ByUUID: byUUID}
 }
 
 // Verify is the second half of the verdict Check, for one GPU. A MIG instance counts as shared.

@@ -38,7 +38,7 @@ func play(f Facts, job Job, gpus string) (text string) {
 	return text + map[Verdict]string{
 		Nothing: "nothing", Claim: fmt.Sprint("claim ", task.GPUs.Devices()),
 		Check: fmt.Sprint("check ", task.GPUs.Devices(), ": ", d.Doubt), Refuse: fmt.Sprint("refuse: ", task.Err),
-	}[task.Verdict]
+	}[task.Verdict] + map[bool]string{true: " by UUID"}[task.ByUUID]
 }
 
 func TestWhatBecomesOfARequest(t *testing.T) {
@@ -113,6 +113,49 @@ func TestWhatBecomesOfARequest(t *testing.T) {
 	} {
 		facts := Facts{Ask: c.ask, Grant: c.grant, Slurm: c.node, Worker: c.opens, Tasks: tasks(c.opens)}
 		assert.Regexp(t, "^"+c.want, play(facts, c.job, cmp.Or(c.gpus, "0 1 2 3")), name)
+	}
+}
+
+func TestNodeWhoseGPUsSlurmDoesNotRecordNamesItsOwnCure(t *testing.T) {
+	linear := Facts{Ask: Ask{Request: shared, Source: FromVariable}, Slurm: withGres("gpu:4"), Worker: all, Tasks: tasks(all)}
+	linear.Slurm.Linear = true
+	assert.Regexp(t, `^driver, check \[0 1 2 3]: .*select/cons_tres`, play(linear, Job{}, "0 1 2 3"))
+
+	misnamed := Facts{Ask: Ask{Request: shared}, Slurm: withGres("rtx:4"), Worker: may(1), Tasks: tasks(may(1))}
+	misnamed.Cards = fence.Cards{Complete: true, Misnamed: "rtx"}
+	assert.Regexp(t, `^driver, check \[1]: .*Name=gpu Type=rtx`, play(misnamed, Job{}, "1"))
+}
+
+func TestSpareCardIsDroppedOnlyBehindAFence(t *testing.T) {
+	three := []int{0, 1, 3}
+	for name, c := range map[string]struct {
+		ofSlurm []int
+		fence   bool
+		list    string
+		opens   fence.Fence
+		want    string
+	}{
+		"one GPU":               {three, true, "2", may(2, 3), `^driver, claim \[3] by UUID`},
+		"the whole node":        {three, true, "0,1,2", all, `^driver, claim \[0 1 3] by UUID`},
+		"no GPU":                {three, true, "", may(2), "^nothing"},
+		"no spare card":         {[]int{0, 1, 2, 3}, true, "2", may(2), `^driver, claim \[2]$`},
+		"no fence":              {three, false, "0,1,2", all, `^driver, check \[0 1 2 3]: .*ConstrainDevices=yes`},
+		"the fence has failed":  {three, true, "2", all, `^driver, check \[0 1 3]: Slurm is told to fence`},
+		"slurmd gives it out":   {three, true, "2,3", may(2, 3), `^driver, check \[2 3]: .*restart slurmd$`},
+		"slurmd fences it":      {three, true, "0", may(0), "^driver, check .*the node has 4 GPUs, but Slurm knows 3"},
+		"Slurm's are not cards": {[]int{fence.NoCard}, true, "0", all, "^refuse: .*can use no /dev/nvidiaN"},
+		"they are AMD's":        {[]int{fence.NoCard}, true, "0", withKFD(all), `^claim \[]$`},
+	} {
+		facts := Facts{
+			Ask: Ask{Request: shared}, Grant: Grant{List: c.list}, Slurm: withGres(fmt.Sprint("gpu:", len(c.ofSlurm))),
+			Cards: fence.Cards{OfSlurm: c.ofSlurm, Complete: true}, Worker: c.opens, Tasks: tasks(c.opens), HasNVIDIA: true,
+		}
+		facts.Slurm.Constrained = c.fence
+		assert.Regexp(t, c.want, play(facts, Job{}, "0 1 2 3"), name)
+		assert.Equal(t, c.opens, facts.Tasks[0], "Decide changes no fact")
+
+		facts.Visible = []string{"MIG-a"}
+		assert.NotContains(t, play(facts, Job{}, "0 1 2 3m"), "by UUID", name)
 	}
 }
 

@@ -57,6 +57,7 @@ type Facts struct {
 	Ask Ask
 	Grant
 	Slurm slurmconf.Node
+	Cards fence.Cards
 
 	Tasks        []fence.Fence
 	Worker       fence.Fence
@@ -102,6 +103,7 @@ type Task struct {
 	Verdict Verdict
 	Usable  []int       // the devices that it can open
 	GPUs    nvidia.GPUs // for Claim and Check
+	ByUUID  bool        // CUDA counts a spare card, and Slurm does not, so its numbers would name other GPUs
 	Err     error       // for Refuse: the whole message
 }
 

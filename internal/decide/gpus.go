@@ -21,10 +21,11 @@ type step struct {
 	list    string      // the step's own, or else its job's
 	granted []int       // that list
 	gpus    nvidia.GPUs // the driver's
+	dropped bool        // a spare card has been taken out of the fences
 }
 
 func newStep(f Facts) step {
-	s := step{Facts: f, open: fence.Union(f.Tasks), list: f.List}
+	s := step{Facts: f, list: f.List}
 	if f.Job != nil {
 		s.list = f.Job.List
 	}
@@ -37,7 +38,27 @@ func newStep(f Facts) step {
 	if f.Driver != nil {
 		s.gpus = f.Driver.GPUs
 	}
+	s.dropSpareCards()
+	s.open = fence.Union(s.Tasks)
 	return s
+}
+
+// dropSpareCards is for a node with a fence. Slurm fences only the cards that gres.conf lists, so every job can open the others.
+func (s *step) dropSpareCards() {
+	without := func(f fence.Fence) fence.Fence {
+		f.Usable = slices.DeleteFunc(slices.Clone(f.Usable), s.Cards.IsSpare)
+		return f
+	}
+	worker := without(s.Worker)
+	// With too few cards left for Slurm's list, gres.conf has changed since slurmd read it.
+	hasEnough := len(worker.Usable)+s.instances() >= len(s.granted) || slices.Contains(s.Cards.OfSlurm, fence.NoCard)
+	if len(worker.Usable) == len(s.Worker.Usable) || !s.Slurm.Constrained || s.slurmKnows() == 0 || !hasEnough {
+		return
+	}
+	s.Worker, s.Tasks, s.dropped = worker, slices.Clone(s.Tasks), true
+	for i, task := range s.Tasks {
+		s.Tasks[i] = without(task)
+	}
 }
 
 // maxList is less than what the hook passes on of a variable, so that a list which it
@@ -145,7 +166,7 @@ func (s step) find(task fence.Fence, meansAll bool) found {
 	case task.Err != nil:
 		return found{subject: TheGPUs, err: task.Err}
 	// A node whose NVIDIA driver is broken may have /dev/dri too, for its display.
-	case len(task.Usable) == 0 && task.OtherVendor && (task.Exists() || !s.HasNVIDIA):
+	case len(task.Usable) == 0 && task.OtherVendor && (task.Exists() || s.dropped || !s.HasNVIDIA):
 		return found{isOtherVendors: true}
 	case len(task.Usable) == 0:
 		return found{subject: TheGPUs, err: errNoDevice}

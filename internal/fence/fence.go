@@ -82,6 +82,8 @@ func Union(fences []Fence) (union Fence) {
 	return union
 }
 
+const nvidiaVendor = "0x10de"
+
 // HasNVIDIA reports whether the kernel sees a GPU of NVIDIA's, with or without its driver.
 func HasNVIDIA(root string, files Files) bool {
 	if len(files.Devices) > 0 {
@@ -92,7 +94,7 @@ func HasNVIDIA(root string, files Files) bool {
 		dir := root + "/sys/bus/pci/devices/" + card.Name()
 		vendor, _ := os.ReadFile(dir + "/vendor")
 		class, _ := os.ReadFile(dir + "/class")
-		return string(vendor) == "0x10de\n" && strings.HasPrefix(string(class), "0x03")
+		return strings.TrimSpace(string(vendor)) == nvidiaVendor && strings.HasPrefix(string(class), "0x03")
 	})
 }
 

@@ -22,10 +22,10 @@ type Client struct {
 
 // Client returns the environment of a task that has these of the daemon's GPUs. It has UUIDs
 // only where numbers would name other GPUs, since some programs crash on them.
-func (d Daemon) Client(gpus []nvidia.GPU) *Client {
+func (d Daemon) Client(gpus nvidia.GPUs) *Client {
 	c := &Client{Pipes: d.TasksPipes()}
 	if len(gpus) != len(d.GPUs) {
-		c.Visible = uuids(gpus)
+		c.Visible = gpus.UUIDs()
 	} else if d.Unfenced {
 		c.Visible = numbers(len(gpus))
 	}
@@ -39,21 +39,13 @@ func (d Daemon) Client(gpus []nvidia.GPU) *Client {
 
 // guest is Client for a task that does not hold the daemon, and so may outlive it. Another daemon can then take
 // the job's name. And with no daemon and no fence, a number counts among all the GPUs of the node.
-func (d Daemon) guest(gpus []nvidia.GPU) *Client {
+func (d Daemon) guest(gpus nvidia.GPUs) *Client {
 	c := d.Client(gpus)
 	c.Pipes = d.Pipes()
 	if d.Unfenced && slices.ContainsFunc(gpus, func(gpu nvidia.GPU) bool { return gpu.Index >= len(gpus) }) {
-		c.Visible = uuids(gpus)
+		c.Visible = gpus.UUIDs()
 	}
 	return c
-}
-
-func uuids(gpus []nvidia.GPU) string {
-	var names []string
-	for _, gpu := range gpus {
-		names = append(names, gpu.UUID)
-	}
-	return strings.Join(names, ",")
 }
 
 func numbers(count int) string {
@@ -76,7 +68,7 @@ func (all Holds) Pick(usable, granted []int, inherited string) (client *Client, 
 		switch {
 		case len(gpus) == 0:
 		case daemon.Died:
-			warning = "the job's MPS daemon has died, and CUDA may find its GPUs busy: " + endOtherSteps + ", and then ask for shared"
+			warning = "the job's MPS daemon has died, and CUDA may find its GPUs busy: " + daemon.wayToShared()
 		case servesAll || daemon.TasksPipes() == inherited || daemon.Pipes() == inherited:
 			return daemon.guest(gpus), ""
 		default:

@@ -31,12 +31,12 @@ type User struct {
 
 // Daemon is root's record of a daemon. Later versions must be able to read it.
 type Daemon struct {
-	Version  int          `json:"version"`
-	Dir      string       `json:"dir"`    // the directory of the step that has this copy of the record
-	Folder   string       `json:"folder"` // root's, with two of the user's in it
-	Inode    [2]uint64    `json:"inode"`  // of Folder, with its device; 0 while Folder is empty
-	GPUs     []nvidia.GPU `json:"gpus"`
-	Unfenced bool         `json:"unfenced"`
+	Version  int         `json:"version"`
+	Dir      string      `json:"dir"`    // the directory of the step that has this copy of the record
+	Folder   string      `json:"folder"` // root's, with two of the user's in it
+	Inode    [2]uint64   `json:"inode"`  // of Folder, with its device; 0 while Folder is empty
+	GPUs     nvidia.GPUs `json:"gpus"`
+	Unfenced bool        `json:"unfenced"`
 	User
 	PID int `json:"pid"` // also its session's; 0 until it is about to start
 

@@ -16,7 +16,15 @@ var (
 )
 
 // endOtherSteps is what frees the GPUs of a daemon that has died.
-const endOtherSteps = "cancel the job's other steps, or wait until they have ended"
+const endOtherSteps = "cancel the job's other sruns, or wait until they have ended"
+
+// wayToShared is the cure for a daemon that has died. A script that holds it need not end.
+func (d Held) wayToShared() string {
+	if d.BySteps {
+		return endOtherSteps + ", and then ask for shared"
+	}
+	return "ask for shared"
+}
 
 // Refusal returns why a step with a request cannot have one of the daemon's GPUs, or nil. A daemon that
 // has died is not replaced while any step holds it, since its server may still be at work for that step.
@@ -24,7 +32,7 @@ func (d Held) Refusal(wantsMPS, servesAll bool) error {
 	const died = "the job's MPS daemon has died, and is not restarted under running tasks: "
 	switch {
 	case d.Died && d.BySteps && d.ByScript && wantsMPS:
-		return errors.New(died + endOtherSteps + ", and then ask for shared")
+		return errors.New(died + d.wayToShared())
 	case d.Died && d.BySteps:
 		return errors.New(died + endOtherSteps)
 	case d.Died && wantsMPS:

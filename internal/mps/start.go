@@ -70,7 +70,7 @@ func (k *Keeper) launch(ctx context.Context, d Daemon, dir *directory, programs 
 	// The shell holds the daemon back until it is on record, and in the job's cgroups. With -d,
 	// only files that the user can write would tell its process id.
 	cmd := programs.command(context.Background(), d.User, "/bin/sh", "-c", `read -r _ && exec "$0" -f </dev/null`, programs.control)
-	cmd.Env = append(cmd.Env, PipesVar+"="+d.Pipes(), LogsVar+"="+logs, "CUDA_VISIBLE_DEVICES="+uuids(d.GPUs))
+	cmd.Env = append(cmd.Env, PipesVar+"="+d.Pipes(), LogsVar+"="+logs, "CUDA_VISIBLE_DEVICES="+d.GPUs.UUIDs())
 	cmd.Stdout, cmd.Stderr = output, output
 	gate, err := cmd.StdinPipe()
 	if err == nil {

@@ -3,6 +3,7 @@ package nvidia
 import (
 	"errors"
 	"slices"
+	"strings"
 )
 
 // GPU is the driver's answer for one index. An MPS daemon's record stores the first three fields.
@@ -44,6 +45,15 @@ func (l GPUs) Devices() (devices []int) {
 	}
 	slices.Sort(devices)
 	return devices
+}
+
+// UUIDs returns them as a value of CUDA_VISIBLE_DEVICES.
+func (l GPUs) UUIDs() string {
+	var names []string
+	for _, gpu := range l {
+		names = append(names, gpu.UUID)
+	}
+	return strings.Join(names, ",")
 }
 
 // Failed returns those that the driver could not even name.

@@ -51,10 +51,17 @@ func parseCount(text string) int {
 // GresConf is what gres.conf says about one node's GPUs.
 type GresConf struct {
 	Files       [][]string // each GPU's device files
+	Others      []Named    // the lines of any other GRES, except those that share GPUs
 	AutoDetect  string     // in lower case; empty if it is off
 	HasTopology bool       // they have a Type= or Cores=, or Slurm detects those
 	Missing     bool       // there is no such file
 	Err         error      // why the file cannot be read
+}
+
+// Named is a line of gres.conf.
+type Named struct {
+	Name  string
+	Files []string
 }
 
 func (c *Conf) gresConf(node string) (g GresConf) {
@@ -73,14 +80,18 @@ func (c *Conf) gresConf(node string) (g GresConf) {
 		default:
 			continue
 		}
-		if strings.EqualFold(l.Get("name"), "gpu") {
-			for _, file := range slices.Concat(l.Names("file"), l.Names("files")) {
+		switch each := slices.Concat(l.Names("file"), l.Names("files")); strings.ToLower(l.Get("name")) {
+		case "", "shard", "mps":
+		case "gpu":
+			for _, file := range each {
 				g.Files = append(g.Files, []string{file})
 			}
 			if files := l.Names("multiplefiles"); l.Get("multiplefiles") != "" {
 				g.Files = append(g.Files, files)
 			}
 			g.HasTopology = g.HasTopology || cmp.Or(l.Get("type"), l.Get("cores"), l.Get("cpus")) != ""
+		default:
+			g.Others = append(g.Others, Named{l.Get("name"), append(each, l.Names("multiplefiles")...)})
 		}
 	}
 	if detect := strings.ToLower(cmp.Or(here, everywhere)); detect != "off" {

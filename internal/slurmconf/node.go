@@ -11,7 +11,9 @@ import (
 
 // Node is what Slurm's configuration says about one node. The zero value knows nothing.
 type Node struct {
-	Listed                 bool   // slurm.conf has it, so it is not a dynamic node
+	Listed                 bool   // Gres is the node's own, from slurm.conf or else from the controller
+	Dynamic                bool   // slurm.conf does not have it
+	Linear                 bool   // the site has select/linear
 	Gres                   string // as in "gpu:a100:4,shard:8"; for a dynamic node, GresTypes
 	Constrained            bool   // Slurm is told to fence devices
 	Contained              bool   // PrologFlags has contain, or a flag that implies it
@@ -34,6 +36,7 @@ func (c *Conf) Node(name string) Node {
 		EpilogLimit: seconds(cmp.Or(c.Get("epilogtimeout"), c.Get("prologepilogtimeout"))),
 		GresConf:    c.gresConf(name),
 	}
+	node.Linear = c.Get("selecttype") == "select/linear" || c.Get("selecttype") == "" && release < "23.11"
 	inherited := ""
 	for _, l := range c.lines {
 		if strings.EqualFold(l.Get("nodename"), "default") {
@@ -42,6 +45,7 @@ func (c *Conf) Node(name string) Node {
 			node.Listed, node.Gres = true, cmp.Or(l.Get("gres"), inherited)
 		}
 	}
+	node.Dynamic = !node.Listed
 	return node
 }
 

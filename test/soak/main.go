@@ -101,6 +101,9 @@ func runSite(number int) (c counts) {
 	for _, n := range r.site.nodes {
 		r.nodes[n].compareEnd()
 	}
+	for _, n := range r.site.nodes {
+		r.compareCheck(r.nodes[n])
+	}
 	return c
 }
 

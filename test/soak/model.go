@@ -201,7 +201,7 @@ func (a *allocation) end(hadEpilog bool) {
 // reset gives each GPU the default. It postpones that where it would make a GPU stricter while jobs run.
 func (n *nodeState) reset() {
 	for _, g := range n.gpus {
-		if g.mig {
+		if g.mig || g.leftOut {
 			continue
 		}
 		before, due := g.rest, g.due

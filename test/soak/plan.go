@@ -107,9 +107,6 @@ func (s *site) drawEvent(d dice, broken map[*node]bool) action {
 	if broken[n] {
 		what = repairDriver
 	}
-	if what == resetNode && n.has(func(c *card) bool { return c.leftOut }) {
-		what = restartSlurmd
-	}
 	broken[n] = what == breakDriver
 	return action{verb: what, node: n}
 }

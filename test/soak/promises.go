@@ -82,9 +82,9 @@ func (l launch) jobsMode(script mode) mode {
 	return cmp.Or(script, l.partitionDefault())
 }
 
-// canOpen returns the GPUs that tasks with these of Slurm's can open.
+// canOpen returns the GPUs that tasks with these of Slurm's can open. Behind a fence, a spare card does not count.
 func (n *nodeState) canOpen(own []*gpu) []*gpu {
-	return slices.DeleteFunc(slices.Clone(n.gpus), func(g *gpu) bool { return n.site.fence && !g.leftOut && !slices.Contains(own, g) })
+	return slices.DeleteFunc(slices.Clone(n.gpus), func(g *gpu) bool { return n.site.fence && !slices.Contains(own, g) })
 }
 
 // check is a row of the table that says "checked".
@@ -106,7 +106,7 @@ func (l launch) checkFor(own []*gpu) *check {
 		{len(own) == 0, check{"Slurm gave this step no GPU", true}},
 		{s.shards && len(l.list) == 0, check{"other jobs may share", false}},
 		{s.shards && !s.typed && cluster.Slurm() <= 2311, check{"Type= or Cores=", false}},
-		{n.has(func(c *card) bool { return c.leftOut }), check{"gres.conf must list every GPU", true}},
+		{!s.fence && n.has(func(c *card) bool { return c.leftOut }), check{"a card that is not Slurm's", true}},
 		{hasPart && n.has(func(c *card) bool { return c.mig }), check{"the node has MIG", true}},
 		{hasPart && n.has(func(c *card) bool { return c.fast != n.cards[0].fast }) && (!s.busOrder || l.step == nil), check{"of different models", true}},
 	} {

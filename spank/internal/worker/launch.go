@@ -64,14 +64,14 @@ func (s *stepWorker) answer(task *reply, result cmode.Result) {
 		s.keepOneVariable(task)
 	}
 	tellMode(task, s.step, result)
-	switch client := result.Client; {
-	case client != nil:
+	client := cmp.Or(result.Client, &mps.Client{})
+	if client.Pipes != "" {
 		task.set(mps.PipesVar, client.Pipes)
-		if client.Visible != "" {
-			task.nameGPUs(client)
-		}
-	case mps.IsOurs(s.env[mps.PipesVar]):
+	} else if mps.IsOurs(s.env[mps.PipesVar]) {
 		task.unset(mps.PipesVar) // another job's, or another node's
+	}
+	if visible := cmp.Or(client.Visible, result.Visible); visible != "" {
+		task.nameGPUs(visible, client.Renames)
 	}
 	task.verdict(task.report(result.Err))
 }

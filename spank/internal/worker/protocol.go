@@ -213,8 +213,8 @@ func (r *reply) set(name, value string) { r.line("set", name+"="+value) }
 func (r *reply) unset(name string) { r.line("unset", name) }
 
 // nameGPUs can be longer than maxLine.
-func (r *reply) nameGPUs(client *mps.Client) {
-	_, _ = fmt.Fprintln(r.out, strings.Join(append([]string{"gpus", client.Visible}, client.Renames...), " "))
+func (r *reply) nameGPUs(visible string, renames []string) {
+	_, _ = fmt.Fprintln(r.out, strings.Join(append([]string{"gpus", visible}, renames...), " "))
 }
 
 func (r *reply) detach() { r.line("detach", "") }

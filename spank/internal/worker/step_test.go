@@ -21,7 +21,7 @@ func TestExternStepsWorkerEndsAfterItsClaim(t *testing.T) {
 	root, driver := newRoot(t), mock.New(0)
 	require.NoError(t, rundir.Under(root).Create())
 	require.NoError(t, os.WriteFile(root+"/run/gpu_cmode/job7", []byte(`{"version":1,"mode":"shared","gpus":"0"}`), 0o600))
-	require.NoError(t, os.WriteFile(root+"/slurm.conf", []byte("PrologFlags=contain\nNodeName=n1 Gres=gpu"), 0o644))
+	require.NoError(t, os.WriteFile(root+"/slurm.conf", []byte("SelectType=select/cons_tres\nPrologFlags=contain\nNodeName=n1 Gres=gpu"), 0o644))
 	slurmstepd, channel := socketPair(t)
 	defer slurmstepd.close()
 	task, tasksEnd := socketPair(t)

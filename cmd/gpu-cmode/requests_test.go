@@ -1,0 +1,71 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"gpu_cmode/cmode"
+	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/nvidia"
+	"gpu_cmode/internal/slurmconf"
+)
+
+func TestWhatAnOrdinaryJobWouldGet(t *testing.T) {
+	noFence := func(n *idleNode) { n.slurm.Constrained = false }
+	twoModels := func(n *idleNode) { n.gpus[1].Model = "faster" }
+	mig := func(n *idleNode) { n.gpus[1].MIG = true }
+	spare := func(n *idleNode) { n.slurm.Gres, n.cards.OfSlurm = "gpu:1", []int{1} }
+	linear := func(n *idleNode) { n.slurm.Linear = true }
+	gres := func(text string) func(*idleNode) { return func(n *idleNode) { n.slurm.Gres = text } }
+	detected := func(n *idleNode) { n.slurm.GresConf.AutoDetect, n.cards = "nvml", fence.Cards{} }
+	noDriver := func(n *idleNode) {
+		n.gpus, n.files, n.cards.OfSlurm = nil, fence.Files{}, []int{fence.NoCard, fence.NoCard}
+	}
+	amd := func(n *idleNode) { n.files.Others, n.hasNVIDIA = []string{"/dev/kfd"}, false }
+	type changes []func(*idleNode)
+	for name, c := range map[string]struct {
+		changes     changes
+		allow, want string // want has each refusal's request and the site's cure
+	}{
+		"the usual node":          {nil, "", "^$"},
+		"no fence":                {changes{noFence}, "", "^$"},
+		"two models":              {changes{twoModels}, "", "^$"},
+		"two models, no fence":    {changes{twoModels, noFence}, "", "^shared: set TaskPlugin[^;]*;$"},
+		"only the default's mode": {changes{twoModels, noFence}, "allow=exclusive", "^$"},
+		"MIG":                     {changes{mig}, "", "^exclusive: ;$"},
+		"MIG, no fence":           {changes{mig, noFence}, "allow=shared", "^shared: set TaskPlugin"},
+		"a spare card":            {changes{spare}, "", "^$"},
+		"a spare card, no fence":  {changes{spare, noFence}, "", "^shared: set TaskPlugin"},
+		"AutoDetect":              {changes{detected}, "", "^$"},
+		"AutoDetect finds more":   {changes{detected, gres("gpu:1")}, "", "^shared: gres.conf must list every GPU"},
+		"no_consume":              {changes{gres("gpu:no_consume:2")}, "", "^shared: take no_consume out"},
+		"gres/mps":                {changes{gres("gpu:2,mps:200")}, "allow=shared,mps", "^mps: take mps out"},
+		"select/linear":           {changes{linear}, "", "^$"},
+		"select/linear, no fence": {changes{linear, noFence}, "", "^shared: set SelectType"},
+		"cards bound to vfio":     {changes{noDriver}, "", "^shared: correct File="},
+		"another vendor":          {changes{noDriver, amd}, "", "^exclusive: ;$"},
+	} {
+		node := idleNode{
+			slurm: slurmconf.Node{Listed: true, Constrained: true, Gres: "gpu:2"}, hasNVIDIA: true,
+			files: fence.Files{Devices: []int{0, 1}}, cards: fence.Cards{OfSlurm: []int{0, 1}, Complete: true},
+		}
+		for i := range 2 {
+			node.gpus = append(node.gpus, cmode.Status{GPU: nvidia.GPU{Device: i, Index: i, UUID: fmt.Sprint("GPU-", i)}, Mode: nvidia.Prohibited, Idle: nvidia.Exclusive})
+		}
+		for _, change := range c.changes {
+			change(&node)
+		}
+		settings, err := config.Parse(strings.Fields(c.allow))
+		require.NoError(t, err)
+		got := ""
+		for _, r := range node.refusals(settings) {
+			got += fmt.Sprintf("%s: %s;", r.request, r.SiteCure)
+		}
+		assert.Regexp(t, c.want, got, name)
+	}
+}
