@@ -79,7 +79,7 @@ func TestCheckFailsAsAJobDoesAndTheSitesCureWorks(t *testing.T) {
 
 func TestEachCureForAUserWorks(t *testing.T) {
 	t.Parallel()
-	const models = "touch /driver/fast.3"
+	const models, uuid = "touch /driver/fast.3", " --export=ALL,CUDA_VISIBLE_DEVICES=GPU-n1-3"
 	for name, c := range map[string]struct {
 		site                  cluster.Options
 		job, says, cured, got string
@@ -90,6 +90,14 @@ func TestEachCureForAUserWorks(t *testing.T) {
 		"two models": {
 			cluster.Options{Unfenced: true, Prepare: models}, ordinary, "export CUDA_DEVICE_ORDER=PCI_BUS_ID",
 			ordinary + " --export=ALL,CUDA_DEVICE_ORDER=PCI_BUS_ID", "modes shared",
+		},
+		"another GPU's UUID": {
+			cluster.Options{Unfenced: true, GresConf: "Name=gpu File=/dev/nvidia[0-3] Flags=no_gpu_env"}, ordinary + uuid, "ask for all of the node's GPUs",
+			"--gres gpu:4 --gpu_cmode=shared" + uuid, "modes shared",
+		},
+		"two vendors": {
+			cluster.Options{Unfenced: true, Gres: "gpu:5", GresConf: "Name=gpu File=/dev/nvidia[0-3]\nName=gpu File=/dev/kfd", Prepare: "mknod -m 666 /dev/kfd c 62 0"},
+			ordinary, "ask for all of the node's GPUs", "--gres gpu:5 --gpu_cmode=shared", "modes shared shared shared shared",
 		},
 		"select/linear": {
 			cluster.Options{Unfenced: true, Conf: linear}, "--gres gpu:1 --export=ALL,SLURM_GPU_CMODE=shared",

@@ -4,6 +4,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/test/internal/cluster"
 	"gpu_cmode/test/internal/rig"
@@ -67,9 +68,17 @@ func TestPromiseResetChangesNothingOnANodeWithNoGPUGres(t *testing.T) {
 func TestPromiseCardThatSlurmdStillGivesOutIsNotTakenForASpareOne(t *testing.T) {
 	r := rig.Own(t, cluster.Options{})
 	job := allocate(r, "-w n1 --gres gpu:4")
-	r.Admin(r.N1, "cd /etc/slurm; cp slurm.conf gres.conf /cluster/home; sed -i s/gpu:4/gpu:3/ slurm.conf; sed -i s/0-3/0-2/ gres.conf")
+	r.Admin(r.N1, "cd /etc/slurm; sed -i s/gpu:4/gpu:3/ slurm.conf; sed -i s/0-3/0-2/ gres.conf")
 	assert.Contains(t, lines(r.Refused("srun --jobid "+job+" --gpu_cmode=shared true")...), "have the site restart slurmd")
 	assert.Empty(t, r.N1.Changes())
-	r.Admin(r.N1, "cp /cluster/home/*.conf /etc/slurm/")
 	r.OK("scancel " + job)
+	r.AllEnded()
+
+	// A new count of GPUs needs a new controller too.
+	r.Admin(r.Login, "pid=$(cat /run/slurmctld.pid); kill $pid; while [ -e /proc/$pid ]; do sleep 0.1; done; slurmctld -c")
+	for _, node := range r.Nodes() {
+		require.NoError(t, node.RestartSlurmd())
+	}
+	r.Until("the nodes are back", r.Idle)
+	r.Prints("srun -w n1 --gres gpu:3 --gpu_cmode=shared cuda-modes", "modes shared shared shared")
 }

@@ -122,6 +122,7 @@ func TestNodeWhoseGPUsSlurmDoesNotRecordNamesItsOwnCure(t *testing.T) {
 	assert.Regexp(t, `^driver, check \[0 1 2 3]: .*select/cons_tres`, play(linear, Job{}, "0 1 2 3"))
 
 	misnamed := Facts{Ask: Ask{Request: shared}, Slurm: withGres("rtx:4"), Worker: may(1), Tasks: tasks(may(1))}
+	misnamed.Slurm.Constrained = true
 	misnamed.Cards = fence.Cards{Complete: true, Misnamed: "rtx"}
 	assert.Regexp(t, `^driver, check \[1]: .*Name=gpu Type=rtx`, play(misnamed, Job{}, "1"))
 }
@@ -157,6 +158,15 @@ func TestSpareCardIsDroppedOnlyBehindAFence(t *testing.T) {
 		facts.Visible = []string{"MIG-a"}
 		assert.NotContains(t, play(facts, Job{}, "0 1 2 3m"), "by UUID", name)
 	}
+}
+
+func TestShardBesideASpareCardAlsoGetsItsGPUByUUID(t *testing.T) {
+	facts := Facts{
+		Ask: Ask{Request: shared}, Grant: Grant{List: "2", Shard: true}, Slurm: withGres("gpu:3,shard:6"),
+		Cards: fence.Cards{OfSlurm: []int{0, 1, 3}, Complete: true}, Worker: may(2, 3), Tasks: tasks(may(2, 3)),
+	}
+	facts.Slurm.Constrained = true
+	assert.Regexp(t, `^driver, check \[3]: .* by UUID$`, play(facts, Job{}, "2 3"))
 }
 
 func TestStepWithNoRequestNeedsItsJobsGPUsOnlyForARepair(t *testing.T) {

@@ -177,7 +177,8 @@ func TestStepsGPUsAreNeverMoreThanSlurmGaveIt(t *testing.T) {
 		"one that no task is bound to": {node{List: "0,1", Worker: may(1, 3), Tasks: tasks(may(3)), GPUs: listed("1 3")}, []int{1, 3}},
 		"the worker has the job's fence": {
 			node{List: "0,1", SlurmKnows: 4, Worker: may(0, 1, 3), Tasks: tasks(may(3), may(0)), GPUs: listed("0 1 3")}, []int{0, 3}},
-		"no fence": {node{List: "2", Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3")}, []int{2}},
+		"a MIG instance beside it": {node{List: "0,1", Worker: may(1, 3), Tasks: tasks(may(3)), GPUs: listed("1m 3")}, []int{3}},
+		"no fence":                 {node{List: "2", Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3")}, []int{2}},
 	} {
 		assert.Equal(t, c.want, c.node.decide().OfStep().Devices(), name)
 	}
