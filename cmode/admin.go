@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"sync"
 	"time"
@@ -75,8 +76,7 @@ func (n *Node) status(card nvidia.GPU) Status {
 	if s.Idle = cmp.Or(s.Idle, s.Mode); s.Spare {
 		err = nil // no job needs it
 	}
-	_, isDue := n.dues.all()[card.Device]
-	s.Due = isDue && s.Holders == nil && s.Expected.StricterThan(s.Mode)
+	s.Due = n.dues.has(card.Device) && s.Holders == nil && s.Expected.StricterThan(s.Mode)
 	unlock()
 
 	// It waits only briefly: a user can stop a daemon, and must not make the node look hung.
@@ -124,7 +124,7 @@ func (n *Node) Reset(running func() []uint32) ([]Status, error) {
 	running = sync.OnceValue(running)
 	failures := n.daemons.Repair(n.steps.ended())
 	gpus, err := n.eachGPU(func(card nvidia.GPU) Status {
-		return Status{Spare: n.isSpare(card.Device), Fault: n.reset(card, n.settings.Default, running)}
+		return Status{Spare: n.isSpare(card.Device), Fault: n.reset(card, running)}
 	})
 	n.forgetJobsIfNothingIsDue()
 	return gpus, cmp.Or(err, errors.Join(failures...))
@@ -132,12 +132,10 @@ func (n *Node) Reset(running func() []uint32) ([]Status, error) {
 
 // forgetJobsIfNothingIsDue is for jobs whose epilogs have not run, as before slurmd's restart.
 func (n *Node) forgetJobsIfNothingIsDue() {
-	if len(n.dues.all()) > 0 {
-		return
-	}
-	jobs, _ := rundir.Numbered(string(n.dir), "keep")
-	for _, job := range jobs {
-		n.dues.endJob(uint32(job))
+	if len(n.dues.all()) == 0 {
+		for _, job := range n.dues.kept() {
+			_ = os.Remove(n.dues.keepPath(uint32(job)))
+		}
 	}
 }
 

@@ -61,6 +61,9 @@ func (n *Node) claimGPUs(l launch, g group, daemons mps.Holds, workingOn func(su
 		if err := n.writeClaim(device, r, ours); err != nil {
 			return got, err
 		}
+		if !n.dues.waitFor(l.step.Job) {
+			_ = rundir.Remove(n.dues.path(device)) // the record has the default now
+		}
 		if err := n.settle(device, r, ours.String()); err != nil {
 			return got, err
 		}
@@ -90,9 +93,12 @@ func (n *Node) loadOrBegin(gpu nvidia.GPU, l launch) (*record, error) {
 			return nil, err
 		}
 		r = &record{Version: rundir.Version, UUID: gpu.UUID, Restore: n.settings.Default.Or(found)}
-		if _, isDue := n.dues.all()[gpu.Device]; isDue && n.dues.keeps(l.step.Job) {
+		if n.dues.has(gpu.Device) {
 			r.Restore = found
 		}
+	}
+	if n.dues.has(gpu.Device) && !n.dues.waitFor(l.step.Job) {
+		r.Restore = n.settings.Default.Or(r.Restore)
 	}
 	if l.Unfenced {
 		r.Index = &gpu.Index

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -15,20 +16,22 @@ import (
 
 // gpu-cmode reset never makes a GPU stricter under a running job. It cannot tell which GPUs such a job
 // has, so it leaves "dueN" for each GPU that it would have changed, and "keepID" for each running job.
-// The first step of any other job on that GPU makes the change, and so does the last of those jobs' epilogs.
+// "dueN" says only that the GPU is owed a reset. What that reset does is decided when it is made.
 
-// dueChange is the content of "dueN".
+// dueChange is the content of "dueN". Version 0.2.0 also wrote a mode there, which we ignore.
 type dueChange struct {
-	Version int         `json:"version"`
-	Mode    nvidia.Mode `json:"mode"`
-	Index   int         `json:"index"` // in NVML's order, outside any fence
+	Version int `json:"version"`
+	Index   int `json:"index"` // in NVML's order, outside any fence
 }
 
 // Valid implements rundir.Content.
-func (d *dueChange) Valid() bool { return d.Mode.Valid() }
+func (*dueChange) Valid() bool { return true }
 
 // dues is those files. spank/state.c looks for the same names.
-type dues struct{ dir rundir.Dir }
+type dues struct {
+	dir       rundir.Dir
+	jobsShare bool // two jobs may have one GPU, so a new job does not show that the old ones have left it
+}
 
 func (ds dues) path(device int) string { return ds.dir.File(fmt.Sprint("due", device)) }
 
@@ -51,26 +54,30 @@ func (ds dues) all() map[int]dueChange {
 }
 
 // postpone writes the jobs first, or one of their steps could make the change.
-func (ds dues) postpone(card nvidia.GPU, mode nvidia.Mode, jobs []uint32) error {
+func (ds dues) postpone(card nvidia.GPU, jobs []uint32) error {
 	for _, job := range jobs {
 		if err := os.WriteFile(ds.keepPath(job), nil, 0o600); err != nil {
 			return err
 		}
 	}
-	return rundir.Write(ds.path(card.Device), &dueChange{rundir.Version, mode, card.Index})
+	return rundir.Write(ds.path(card.Device), &dueChange{rundir.Version, card.Index})
 }
 
-// keeps reports whether a job was running at a reset, and so keeps the modes that its GPUs have.
-func (ds dues) keeps(job uint32) bool {
-	_, err := os.Lstat(ds.keepPath(job))
-	return err == nil
+func (ds dues) has(device int) bool {
+	_, isDue := ds.all()[device]
+	return isDue
 }
 
-// endJob reports whether the job was the last for which the changes have waited.
-func (ds dues) endJob(job uint32) (wasLast bool) {
-	err := os.Remove(ds.keepPath(job))
-	others, _ := rundir.Numbered(string(ds.dir), "keep")
-	return err == nil && len(others) == 0
+// kept returns the jobs that were running at a reset, and still are.
+func (ds dues) kept() []int {
+	jobs, _ := rundir.Numbered(string(ds.dir), "keep")
+	return jobs
+}
+
+// waitFor reports whether the changes on a job's GPUs must wait, since a job from before the reset may be using those GPUs.
+func (ds dues) waitFor(job uint32) bool {
+	kept := ds.kept()
+	return slices.Contains(kept, int(job)) || ds.jobsShare && len(kept) > 0
 }
 
 // resetTo is the rule for a reset of a GPU that is in mode now. restore is the mode in its record, if it
@@ -90,12 +97,13 @@ func resetTo(site config.Default, now, restore nvidia.Mode, held bool) (target, 
 
 // reset gives a card the mode of its live claims or else the default, even if no claim has ended.
 // running returns the jobs that may be using it.
-func (n *Node) reset(card nvidia.GPU, site config.Default, running func() []uint32) error {
+func (n *Node) reset(card nvidia.GPU, running func() []uint32) error {
 	r, unlock, err := n.lockRecord(card.Device, false)
 	defer unlock()
 	if err != nil && !errors.Is(err, unix.ENOSPC) { // with no room for its lock, nobody has claimed the GPU
 		return err
 	}
+	site := n.settings.Default
 	if n.isSpare(card.Device) {
 		site = config.Previous // all that is left to do there is to undo a change of our own
 	}
@@ -113,11 +121,13 @@ func (n *Node) reset(card nvidia.GPU, site config.Default, running func() []uint
 	live, _ := n.steps.split(r)
 	target, kept := resetTo(site, now, r.Restore, len(live) > 0)
 	if kept != "" && len(running()) > 0 {
-		if err := n.dues.postpone(card, target, running()); err != nil {
+		if err := n.dues.postpone(card, running()); err != nil {
 			return err
 		}
 		n.log(fmt.Sprintf("reset: %s (%s): stays %s for the jobs that run now, and is %s for later ones", card.UUID, nvidia.Path(card.Device), kept, target))
-		r.Restore = kept
+		if r.Restore != kept {
+			return nil // the record, if there is one, must not forget the mode to restore
+		}
 		return n.putBack(card.Device, r)
 	}
 	r.Restore = target
@@ -133,5 +143,16 @@ func (n *Node) makeDueChange(device int, due dueChange) error {
 	if err != nil {
 		return err
 	}
-	return n.reset(card, config.Default(n.settings.Default.Or(due.Mode)), func() []uint32 { return nil })
+	return n.reset(card, func() []uint32 { return nil })
+}
+
+// deadClaims returns those that a step or an epilog should repair. If a reset has left the GPU too loose
+// for the jobs that were running then, the repair waits with the reset, unless the claim is of such a job.
+func (n *Node) deadClaims(device int, r *record) []claim {
+	live, dead := n.steps.split(r)
+	isKept := func(c claim) bool { return slices.Contains(n.dues.kept(), int(c.Job)) }
+	if len(dead) > 0 && r.wanted(live).StricterThan(r.wanted(r.Claims)) && n.dues.has(device) && !slices.ContainsFunc(dead, isKept) {
+		return nil
+	}
+	return dead
 }

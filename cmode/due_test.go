@@ -2,6 +2,7 @@ package cmode_test
 
 import (
 	"errors"
+	"os"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -9,6 +10,7 @@ import (
 
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/nvidia"
+	"gpu_cmode/internal/slurmconf"
 )
 
 func jobs(ids ...uint32) func() []uint32 { return func() []uint32 { return ids } }
@@ -16,6 +18,7 @@ func jobs(ids ...uint32) func() []uint32 { return func() []uint32 { return ids }
 // switched returns a host with two shared GPUs, on which reset has run under jobs 1 and 2.
 func switched(t *testing.T, before func(*host)) *host {
 	h := newHost(t, "default=shared", 0, 1)
+	h.slurm.Gres = "gpu"
 	h.driver.Poke(0, nvidia.Shared)
 	h.driver.Poke(1, nvidia.Shared)
 	before(h)
@@ -99,6 +102,82 @@ func TestResetChangesAtOnceOnlyWhatNoRunningJobCouldMiss(t *testing.T) {
 		assert.Equal(t, c.want, h.driver.Peek(0), c)
 		h.epilog(2)
 		assert.Equal(t, c.due, h.driver.Peek(0).StricterThan(c.want), c)
+	}
+}
+
+func TestPostponedResetFollowsTheSettingsOfItsOwnMoment(t *testing.T) {
+	for site, want := range map[config.Default]string{"previous": "SS", "shared": "SS", "prohibited": "PP"} {
+		h := switched(t, func(*host) {})
+		h.settings.Default = site
+		require.NoError(t, h.begin(3, 0).claim("", 0))
+		h.epilog(1)
+		h.epilog(2)
+		assert.Equal(t, want, h.modes(), site)
+		assert.Empty(t, h.leftovers(), site)
+	}
+}
+
+func TestFailedRestoreWaitsWithAResetAndKeepsItsMode(t *testing.T) {
+	for _, next := range []nvidia.Mode{"", nvidia.Prohibited} {
+		h := newHost(t, "default=previous", 0)
+		h.slurm.Gres = "gpu"
+		failed := h.begin(1, 0)
+		require.NoError(t, failed.claim(nvidia.Shared, 0))
+		failed.die()
+		for range 2 {
+			_, err := h.node().Reset(jobs(2))
+			require.NoError(t, err)
+		}
+		require.NoError(t, h.begin(2, 0).claim("", 0))
+		h.epilog(9)
+		assert.Equal(t, "S", h.modes())
+		assert.True(t, h.status().Due)
+
+		s := h.begin(3, 0)
+		require.NoError(t, s.claim(next, 0))
+		require.Empty(t, s.end())
+		assert.Equal(t, "E", h.modes())
+		assert.Equal(t, []string{h.path("keep2")}, h.leftovers())
+	}
+}
+
+func TestJobThatWasRunningAtAResetHasItsOwnFailedRestoreRepaired(t *testing.T) {
+	h := newHost(t, "default=prohibited", 0)
+	_, err := h.node().Reset(jobs(1, 2))
+	require.NoError(t, err)
+	s := h.begin(1, 0)
+	require.NoError(t, s.claim(nvidia.Shared, 0))
+	s.die()
+	h.epilog(1)
+	assert.Equal(t, "E", h.modes())
+}
+
+func TestWhereJobsShareGPUsAChangeWaitsForTheLastOldJob(t *testing.T) {
+	for _, node := range []slurmconf.Node{{Gres: "gpu:no_consume:2"}, {Gres: "gpu:2,mps:200"}, {Gres: "gpu:2", Linear: true}} {
+		h := switched(t, func(h *host) { h.slurm = node })
+		require.NoError(t, h.begin(3, 0).claim("", 0))
+		h.epilog(1)
+		assert.Equal(t, "SS", h.modes(), node)
+		h.epilog(2)
+		assert.Equal(t, "EE", h.modes(), node)
+	}
+}
+
+// The files in testdata/format1-postponed are those of version 0.2.0. They never change.
+func TestPostponedChangeOfTheLastVersionIsStillMade(t *testing.T) {
+	for site, want := range map[string]string{"exclusive": "E", "previous": "S"} {
+		h := newHost(t, "default="+site, 0)
+		h.driver.Poke(0, nvidia.Shared)
+		old := h.begin(1, 0)
+		require.NoError(t, os.CopyFS(h.path(""), os.DirFS("testdata/format1-postponed")))
+		noted, err := h.node().Notes.Read(1)
+		require.NoError(t, err)
+		assert.Equal(t, "0", *noted.GPUs)
+		require.NoError(t, old.claim("", 0))
+		assert.Equal(t, "S", h.modes())
+		h.epilog(1)
+		assert.Equal(t, want, h.modes(), site)
+		assert.Empty(t, h.leftovers(), site)
 	}
 }
 

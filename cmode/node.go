@@ -56,7 +56,7 @@ func NewNode(root string, settings config.Settings, slurm slurmconf.Node, driver
 		access:   unix.Access,
 		Notes:    Notes{dir},
 		records:  &records{dir: dir, write: rundir.Write, remove: rundir.Remove},
-		dues:     dues{dir},
+		dues:     dues{dir, slurm.MayShareGPUs() || slurm.NoConsume() || slurm.Linear},
 		cards:    &cards{driver: driver},
 		steps:    &steps{dir: dir},
 	}

@@ -2,6 +2,7 @@ package cmode
 
 import (
 	"fmt"
+	"os"
 	"slices"
 
 	"gpu_cmode/internal/nvidia"
@@ -71,7 +72,7 @@ func (n *Node) EndJob(job uint32) (e Epilog) {
 		if err != nil {
 			e.Failures = append(e.Failures, err)
 		}
-		_, dead := n.steps.split(r)
+		dead := n.deadClaims(device, r)
 		if len(dead) == 0 {
 			continue
 		}
@@ -98,7 +99,8 @@ func (n *Node) EndJob(job uint32) (e Epilog) {
 	e.Drain = n.settings.Drain && len(e.Failures) > 0
 
 	// A GPU that stays too loose fails no job, so these failures never drain the node.
-	if wasLast := n.dues.endJob(job); wasLast {
+	_ = os.Remove(n.dues.keepPath(job)) // most jobs have none
+	if len(n.dues.kept()) == 0 {
 		e.Failures = append(e.Failures, n.startRestoring(n.selectDue(anyGPU))(ctx)...)
 	}
 	return e

@@ -14,7 +14,7 @@ import (
 func (n *Node) selectDue(wanted func(device, index int) bool) (gpus []selected) {
 	for device, due := range n.dues.all() {
 		if wanted(device, due.Index) {
-			gpus = append(gpus, selected{device: device, want: due.Mode, due: &due})
+			gpus = append(gpus, selected{device: device, want: nvidia.Mode(n.settings.Default), due: &due})
 		}
 	}
 	return gpus
@@ -25,12 +25,11 @@ func (n *Node) selectLeft(job uint32, own fence.Fence, wanted func(device, index
 	devices, _ := n.records.devices()
 	for _, device := range devices {
 		r, _ := n.records.load(device)
-		_, dead := n.steps.split(r)
-		if len(dead) > 0 && wanted(device, likelyIndex(own, device, r)) {
+		if len(n.deadClaims(device, r)) > 0 && wanted(device, likelyIndex(own, device, r)) {
 			gpus = append(gpus, n.selectGPU(device, r))
 		}
 	}
-	if !n.dues.keeps(job) {
+	if !n.dues.waitFor(job) {
 		gpus = append(gpus, n.selectDue(wanted)...)
 	}
 	return gpus

@@ -15,7 +15,7 @@ import (
 
 // allocate returns the id of a job that has no script and no interactive step.
 func allocate(r *rig.Rig, options string) string {
-	return r.OK("salloc -Q --no-shell -J allocation " + options + " && squeue -h -t R -n allocation -o %i")
+	return r.OK("salloc -Q --no-shell -J allocation " + options + " && squeue -h -t R -n allocation -o %i | sort -n | tail -n 1")
 }
 
 func TestPromiseMPSDaemonStaysUntilTheLastStepThatHoldsItEnds(t *testing.T) {
@@ -130,10 +130,10 @@ func TestMPSLogsGoWhereTheJobSaysAndStay(t *testing.T) {
 		rig.Messages(r.Batch("sbatch -w n1 --gres gpu:1 --gpu_cmode=mps", "CUDA_MPS_LOG_DIRECTORY=late srun true")))
 	assert.Empty(t, r.Batch("CUDA_MPS_LOG_DIRECTORY=$PWD/early sbatch -w n1 --gres gpu:1 --gpu_cmode=mps", "srun true"))
 
-	r.Write("job.sh", "#!/bin/sh\n#SBATCH --export=NONE --gres=gpu:1 --gpu_cmode=mps\ntrue")
+	r.Write("job.sh", "#!/bin/sh\n#SBATCH --export=NONE --gres=gpu:1 --gpu_cmode=mps -N2\nmkdir sub; cd sub; srun true")
 	r.OK(r.Example("docs/mps.md", "Logs"))
 	r.AllEnded()
-	r.Prints("ls logs/*/control.log | wc -l", "1")
+	r.Prints("ls logs/*/control.log | wc -l", "2")
 
 	r.N1.MPSFault("fail")
 	assert.Contains(t, lines(r.Refused("CUDA_MPS_LOG_DIRECTORY=failed"+srun+"true")...), "Failed to initialize")
