@@ -8,37 +8,79 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
+
+	"gpu_cmode/internal/slurmconf"
+	"gpu_cmode/internal/timed"
 )
 
-// withLine puts a line in the place of the one with that number, whose comment stays. Number 0 adds it at the end.
-func withLine(text string, number int, line string) string {
-	if number == 0 {
-		if text != "" && !strings.HasSuffix(text, "\n") {
-			text += "\n"
-		}
-		return text + line + "\n"
+// ourLine returns one line of a text as lineOf writes it, or "" if that line does not list our plugin.
+func ourLine(line string) string {
+	if plugin, ok := slurmconf.PluginIn(strings.TrimSuffix(line, "\n")); ok && isOurs(plugin) {
+		return lineOf(plugin)
 	}
+	return ""
+}
+
+// withLine puts a line in the place of our old one, whose comment stays. With no old one, it adds the line at the end.
+// It goes by the text, and not by a line's number: an editor takes no lock, and may have changed the file.
+func withLine(text, old, line string) (string, error) {
 	lines := strings.Split(text, "\n")
-	old := lines[number-1]
-	if start := strings.IndexByte(old, '#'); start >= 0 {
-		line += " " + old[start:]
+	at := slices.IndexFunc(lines, func(each string) bool { return ourLine(each) != "" })
+	switch {
+	case at < 0 && old == "" && (text == "" || strings.HasSuffix(text, "\n")):
+		return text + line + "\n", nil
+	case at < 0 && old == "":
+		return text + "\n" + line + "\n", nil
+	case at < 0 || ourLine(lines[at]) != old:
+		return "", errors.New("another program has just changed the plugin's line: run the command again")
 	}
-	indent := old[:len(old)-len(strings.TrimLeft(old, " \t"))]
-	lines[number-1] = indent + line
-	return strings.Join(lines, "\n")
+	if start := strings.IndexByte(lines[at], '#'); start >= 0 {
+		line += " " + lines[at][start:]
+	}
+	indent := lines[at][:len(lines[at])-len(strings.TrimLeft(lines[at], " \t"))]
+	lines[at] = indent + line
+	return strings.Join(lines, "\n"), nil
 }
 
-func withoutLine(text string, number int) string {
-	return strings.Join(slices.Delete(strings.SplitAfter(text, "\n"), number-1, number), "")
+func withoutOurLines(text string) (rest string, removed []string) {
+	for line := range strings.Lines(text) {
+		if ours := ourLine(line); ours != "" {
+			removed = append(removed, ours)
+		} else {
+			rest += line
+		}
+	}
+	return rest, removed
 }
 
-// editFile changes plugstack.conf, or a file that it includes.
-func (s *site) editFile(path string, edit func(text string) string) error {
+// lockTimeout is long enough for a thousand hosts that run enable at once.
+const lockTimeout = time.Minute
+
+// lockStack keeps every other gpu-cmode, on any host, from changing plugstack.conf until this process ends.
+// It is a POSIX lock, which NFS carries. The lock's file stays, since a second file of that name would be a second lock.
+func (s *site) lockStack(timeout time.Duration) error {
 	if strings.HasPrefix(s.path, "/run/slurm/conf/") {
 		return errors.New("this host has only a copy of the configuration: run the command where slurmctld runs")
 	}
+	// The name is hidden, so that no "include *" matches it. Anyone who could read the file could hold the lock.
+	path := filepath.Join(filepath.Dir(followLinks(s.path)), ".gpu-cmode.lock")
+	fd, err := unix.Open(path, unix.O_RDWR|unix.O_CREAT|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0o600)
+	if err == nil {
+		_, err = timed.Run(timeout, fmt.Errorf("another gpu-cmode has held it for %gs", timeout.Seconds()), func() (any, error) {
+			return nil, unix.FcntlFlock(uintptr(fd), unix.F_OFD_SETLKW, &unix.Flock_t{Type: unix.F_WRLCK})
+		})
+	}
+	if err != nil {
+		return fmt.Errorf("cannot lock %s: %w", path, err)
+	}
+	return nil
+}
+
+// editFile changes plugstack.conf, or a file that it includes.
+func editFile(path string, edit func(text string) (string, error)) error {
 	target := followLinks(path)
 	if target == followLinks(installedSnippet()) {
 		return fmt.Errorf("%s leads to the package's own file, which an upgrade replaces: remove that link, or put a copy in its place", path)
@@ -47,7 +89,11 @@ func (s *site) editFile(path string, edit func(text string) string) error {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	return replaceFile(target, edit(string(old)))
+	text, err := edit(string(old))
+	if err != nil || text == string(old) {
+		return err
+	}
+	return replaceFile(target, text)
 }
 
 // followLinks also follows a link to a file that does not exist yet.

@@ -12,58 +12,89 @@ import (
 	"gpu_cmode/internal/slurmconf"
 )
 
+// change is what enable would do.
+type change struct {
+	*site            // whose first line of ours is the new one
+	old, line string // old is empty if the plugin is not listed yet
+}
+
+func planChange(o options) (c change, err error) {
+	if c.site, err = readSite(o.plugstack); err != nil {
+		return c, err
+	}
+	if len(c.ours) > 0 {
+		c.old = lineOf(c.ours[0])
+	} else if c.ours, err = installedPlugin(c.path); err != nil {
+		return c, err
+	}
+	c.ours[0].Args, err = mergeArguments(c.ours[0].Args, o.args)
+	c.line = lineOf(c.ours[0])
+	return c, err
+}
+
 // enable adds the plugin's line to plugstack.conf, or changes its arguments, once it knows that the new line works.
 func enable(o options) []error {
-	site, err := readSite(o.plugstack)
+	c, err := planChange(o)
 	if err != nil {
 		return []error{err}
 	}
-	isNew := len(site.ours) == 0
-	if isNew {
-		plugin, err := installedPlugin()
-		if err != nil {
+	if faults := c.check(); faults != nil {
+		return faults
+	}
+	if checked := c.line; c.line != c.old {
+		if err := c.lockStack(lockTimeout); err != nil {
 			return []error{err}
 		}
-		plugin.File = site.path
-		site.ours = []slurmconf.Plugin{plugin}
+		// Another host may have changed the file meanwhile.
+		if c, err = planChange(o); err != nil {
+			return []error{err}
+		}
+		if c.line != checked {
+			if faults := c.check(); faults != nil {
+				return faults
+			}
+		}
 	}
-	plugin := &site.ours[0]
-	before := lineOf(*plugin)
-	if plugin.Args, err = mergeArguments(plugin.Args, o.args); err != nil {
-		return []error{err}
-	}
-	line := lineOf(*plugin)
-	if faults := site.checkNewLine(isNew); faults != nil {
-		return append(faults, errors.New(plugin.File+" is unchanged"))
-	}
-
 	verb := "unchanged in"
-	if isNew || line != before {
+	if c.line != c.old {
 		verb = "written to"
-		if err := site.editFile(plugin.File, func(text string) string { return withLine(text, plugin.Line, line) }); err != nil {
+		if err := editFile(c.ours[0].File, func(text string) (string, error) { return withLine(text, c.old, c.line) }); err != nil {
 			return []error{err}
 		}
 	}
-	fmt.Printf("%s %s: %s\n", verb, plugin.File, line)
-	settings, _ := site.settings() // checkNewLine has seen to that
-	printSteps(stepsAfterEnable(site.hostFacts(), settings))
+	fmt.Printf("%s %s: %s\n", verb, c.ours[0].File, c.line)
+	settings, _ := c.settings() // check has seen to that
+	printSteps(stepsAfterEnable(c.hostFacts(), settings))
 	return nil
 }
 
 // disable takes the plugin's line out.
 func disable(o options) []error {
 	site, err := readSite(o.plugstack)
+	if err == nil && len(site.ours) > 0 {
+		if err := site.lockStack(lockTimeout); err != nil {
+			return []error{err}
+		}
+		site, err = readSite(o.plugstack) // another host may have changed it meanwhile
+	}
 	if err != nil {
 		return []error{err}
 	}
 	if len(site.ours) == 0 {
 		fmt.Println(site.path, "does not list the plugin")
 	}
-	for _, plugin := range slices.Backward(site.ours) { // so that the others keep their numbers
-		if err := site.editFile(plugin.File, func(text string) string { return withoutLine(text, plugin.Line) }); err != nil {
+	for _, plugin := range site.ours {
+		var removed []string // none, at a file's second turn
+		err := editFile(plugin.File, func(text string) (rest string, _ error) {
+			rest, removed = withoutOurLines(text)
+			return rest, nil
+		})
+		if err != nil {
 			return []error{err}
 		}
-		fmt.Printf("removed from %s: %s\n", plugin.File, lineOf(plugin))
+		for _, line := range removed {
+			fmt.Printf("removed from %s: %s\n", plugin.File, line)
+		}
 	}
 	printSteps(stepsAfterDisable(site.hostFacts()))
 	return nil
@@ -109,18 +140,21 @@ func mergeArguments(old, given []string) (merged []string, err error) {
 	return merged, nil
 }
 
-// checkNewLine judges the first of s.ours, which is not in its file yet.
-func (s *site) checkNewLine(isNew bool) []error {
-	plugin := &s.ours[0]
-	plugin.Cut = len(lineOf(*plugin)) > slurmconf.MaxLine
-	c := &checker{site: s}
-	c.checkStack()
-	if unsure := c.checkPluginFile(*plugin); unsure != nil && isNew {
-		c.fault("%w", unsure)
+// check judges the new line, which is not in its file yet.
+func (c change) check() []error {
+	plugin := &c.ours[0]
+	plugin.Cut = len(c.line) > slurmconf.MaxLine
+	checker := &checker{site: c.site}
+	checker.checkStack()
+	if unsure := checker.checkPluginFile(*plugin); unsure != nil && c.old == "" {
+		checker.fault("%w", unsure)
 	} else if unsure != nil {
 		warn("%v", unsure)
 	}
-	return c.faults
+	if checker.faults == nil {
+		return nil
+	}
+	return append(checker.faults, errors.New(plugin.File+" is unchanged"))
 }
 
 func installedSnippet() string {
@@ -128,12 +162,12 @@ func installedSnippet() string {
 	return filepath.Join(self, "../../share/gpu_cmode/gpu_cmode.conf")
 }
 
-// installedPlugin reads the snippet that was installed with this program, for its full path.
-func installedPlugin() (slurmconf.Plugin, error) {
+// installedPlugin returns a new line for a file. It reads the snippet that was installed with this program, for the plugin's full path.
+func installedPlugin(file string) ([]slurmconf.Plugin, error) {
 	snippet := installedSnippet()
 	stack, err := slurmconf.ReadPlugstack(snippet)
 	if err != nil || len(stack.Plugins) != 1 {
-		return slurmconf.Plugin{}, fmt.Errorf("cannot read the plugin's path from %s: install the package, or run make install", snippet)
+		return nil, fmt.Errorf("cannot read the plugin's path from %s: install the package, or run make install", snippet)
 	}
-	return slurmconf.Plugin{Required: true, Path: stack.Plugins[0].Path}, nil
+	return []slurmconf.Plugin{{File: file, Required: true, Path: stack.Plugins[0].Path}}, nil
 }

@@ -6,6 +6,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -32,11 +33,31 @@ func TestEnableChangesTheGivenKeysAndKeepsTheOthers(t *testing.T) {
 }
 
 func TestOnlyThePluginsLineChanges(t *testing.T) {
-	const text = "# site\r\n\trequired old.so a=b # why\r\noptional other.so"
-	assert.Equal(t, "# site\r\n\tnew # why\r\noptional other.so", withLine(text, 2, "new"))
-	assert.Equal(t, text+"\nnew\n", withLine(text, 0, "new"))
-	assert.Equal(t, "# site\r\noptional other.so", withoutLine(text, 2))
-	assert.Equal(t, "a\n", withoutLine("a\nb", 2))
+	const others = "# site\r\n#required gpu_cmode.so\noptional other.so gpu_cmode.so"
+	const text, old = "# site\r\n\trequired gpu_cmode.so a=b # why\r\noptional other.so", "required gpu_cmode.so a=b"
+	for _, c := range []struct{ text, old, want string }{
+		{text, old, "# site\r\n\tnew # why\r\noptional other.so"},
+		{others, "", others + "\nnew\n"},
+		{"", "", "new\n"},
+		// An editor has changed the file since it was read.
+		{"optional first.so\n" + old, old, "optional first.so\nnew"},
+		{others, old, ""},
+		{text, "", ""},
+		{text, old + " c=d", ""},
+	} {
+		got, err := withLine(c.text, c.old, "new")
+		assert.Equal(t, c.want, got, c)
+		assert.Equal(t, c.want == "", err != nil, c)
+	}
+	rest, removed := withoutOurLines(others + "\n" + text + "\noptional /lib/gpu_cmode.so")
+	assert.Equal(t, others+"\n# site\r\noptional other.so\n", rest)
+	assert.Equal(t, []string{old, "optional /lib/gpu_cmode.so"}, removed)
+}
+
+func TestWaitForTheLockHasALimit(t *testing.T) {
+	s := &site{path: t.TempDir() + "/plugstack.conf"}
+	require.NoError(t, s.lockStack(time.Minute))
+	assert.ErrorContains(t, s.lockStack(50*time.Millisecond), ".gpu-cmode.lock: another gpu-cmode has held it for 0.05s")
 }
 
 func TestFileKeepsItsModeAndItsLinks(t *testing.T) {
@@ -47,7 +68,7 @@ func TestFileKeepsItsModeAndItsLinks(t *testing.T) {
 		require.NoError(t, link(dir+"/real", dir+"/link"))
 		reader, err := os.Open(dir + "/real")
 		require.NoError(t, err)
-		require.NoError(t, new(site).editFile(dir+"/link", func(text string) string { return text[7:] }))
+		require.NoError(t, editFile(dir+"/link", func(text string) (string, error) { return text[7:], nil }))
 
 		for _, path := range []string{"/real", "/link"} {
 			text, _ := os.ReadFile(dir + path)

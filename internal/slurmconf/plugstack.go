@@ -48,6 +48,21 @@ func ReadPlugstack(path string) (Stack, error) {
 	return s, err
 }
 
+// splitLine drops a line's comment.
+func splitLine(line string) (text string, words []string) {
+	text, _, _ = strings.Cut(line, "#")
+	return text, strings.FieldsFunc(text, func(c rune) bool { return c == ' ' || c == '\t' })
+}
+
+// PluginIn returns the plugin that a line lists, if it lists one.
+func PluginIn(line string) (Plugin, bool) {
+	text, words := splitLine(line)
+	if len(words) < 2 || words[0] != "required" && words[0] != "optional" {
+		return Plugin{}, false
+	}
+	return Plugin{Cut: len(strings.TrimRight(text, " \t")) > MaxLine, Required: words[0] == "required", Path: words[1], Args: words[2:]}, true
+}
+
 func (s *Stack) read(b *budget, path string, depth int) error {
 	data, err := b.read(path, depth)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -59,14 +74,15 @@ func (s *Stack) read(b *budget, path string, depth int) error {
 		if len(text) > MaxLine {
 			s.Ignored = append(s.Ignored, fmt.Sprintf("%s: Slurm cuts the line after %d bytes: shorten it, for example with ranges of nodes", where, MaxLine))
 		}
-		text, _, _ = strings.Cut(text, "#")
-		words := strings.FieldsFunc(text, func(c rune) bool { return c == ' ' || c == '\t' })
+		plugin, isPlugin := PluginIn(text)
+		text, words := splitLine(text)
 		switch {
 		case len(words) == 0:
 		case len(words) == 1 && words[0] == "\r":
 			s.Ignored = append(s.Ignored, where+": the line holds only a CR, for which every srun and sbatch prints \"Invalid line\": save the file with Unix line ends")
-		case len(words) > 1 && (words[0] == "required" || words[0] == "optional"):
-			s.Plugins = append(s.Plugins, Plugin{path, i + 1, len(strings.TrimRight(text, " \t")) > MaxLine, words[0] == "required", words[1], words[2:], nil})
+		case isPlugin:
+			plugin.File, plugin.Line = path, i+1
+			s.Plugins = append(s.Plugins, plugin)
 		case len(words) > 1 && words[0] == "include":
 			before := len(s.Plugins)
 			if err := s.include(b, where, beside(path, words[1]), depth); err != nil {

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"gpu_cmode/internal/config"
 	"gpu_cmode/test/internal/cluster"
 	"gpu_cmode/test/internal/rig"
 )
@@ -97,11 +98,16 @@ func TestAnsibleWritesTheLineAndRefusesATypo(t *testing.T) {
 		return r.N1.Root(`HOME=/root LC_ALL=C.UTF-8 PATH=/usr/sbin:/usr/bin ansible-playbook -e '{"gpu_cmode_args": "` + args + `"}' site.yml 2>&1 | cat`).Out
 	}
 	const changed = "default=shared timeout=20" // which the GPUs do not have yet
+	const everyKey = "default=shared allow=shared timeout=9 drain=no node_default=shared:n1 node_allow=shared:n2 partition_default=shared:Viz nvidia_path=/opt"
+	require.Len(t, strings.Fields(everyKey), len(config.Keys))
 	for _, c := range []struct{ args, says, file string }{
 		{"timeout=20", "changed=1", "timeout=20"},
 		{"timeout=20", "ok=1    changed=0", "timeout=20"},
 		{changed, "changed=1", changed},
 		{"defualt=shared", "bad argument", changed},
+		{everyKey, "changed=1", everyKey},
+		{everyKey, "ok=1    changed=0", everyKey},
+		{"timeout=20", "changed=1", "timeout=20"},
 	} {
 		assert.Contains(t, play(c.args), c.says)
 		assert.Equal(t, others+"\nrequired /usr/local/lib/gpu_cmode.so "+c.file, r.OK("cat /etc/slurm/plugstack.conf"))
