@@ -240,9 +240,13 @@ func TestHealthCheckRepairsFirstAndDrainsOnlyIfThatFails(t *testing.T) {
 	require.NoError(t, r.N1.RestartSlurmd()) // or the node would count as silent until Slurm's next ping
 }
 
+// nhc returns the manual's lines as a script that fails where NHC would drain the node.
+func nhc(r *rig.Rig) string {
+	return `PATH=/sbin:/usr/sbin:/bin:/usr/bin; die() { exit $1; }; ` + strings.ReplaceAll(r.Example("docs/operating.md", "NHC"), "* || ", "")
+}
+
 func TestPromiseSlipInPlugstackDrainsNoNodeThroughTheHealthRecipes(t *testing.T) {
 	r := rig.Own(t, cluster.Options{})
-	nhc := `PATH=/sbin:/usr/sbin:/bin:/usr/bin; die() { exit $1; }; ` + strings.ReplaceAll(r.Example("docs/operating.md", "NHC"), "* || ", "")
 	r.Admin(r.N1, "mv /usr/sbin/gpu-cmode /usr/local/sbin; ln -s /usr/local/sbin/gpu-cmode /cluster/bin") // as after make install
 	r.Admin(r.N1, "rm /usr/sbin/nvidia-cuda-mps-server; mkdir -m 777 /open; cp /usr/lib/libnvidia-ml.so.1 /open")
 	for _, slip := range []string{
@@ -252,11 +256,11 @@ func TestPromiseSlipInPlugstackDrainsNoNodeThroughTheHealthRecipes(t *testing.T)
 	} {
 		r.Plugstack(slip)
 		assert.Equal(t, 1, r.N1.Root("gpu-cmode check").Code, slip)
-		result := r.N1.Root("SLURMD_NODENAME=n1 /kit/gpu-cmode-health; " + nhc)
+		result := r.N1.Root("SLURMD_NODENAME=n1 /kit/gpu-cmode-health; " + nhc(r))
 		assert.Zero(t, result.Code, "%s\n%s", slip, result)
 		require.Equal(t, "idle idle", r.NodeStates(), slip)
 	}
 	r.Plugstack("required gpu_cmode.so nvidia_path=/opt")
 	r.N1.Faults("nvmlInit_v2 -1 error 9")
-	assert.Equal(t, 1, r.N1.Root(nhc).Code, "the node's own fault")
+	assert.Equal(t, 1, r.N1.Root(nhc(r)).Code, "the node's own fault")
 }

@@ -113,7 +113,7 @@ func TestPromiseSwitchingThePluginOnAndOffHarmsNoJobThatAskedForNothing(t *testi
 	pass("neighbour")
 	r.Ended(running)
 	pass("started")
-	assert.Contains(t, r.Admin(r.N1, "gpu-cmode disable"), "removed from /etc/slurm/plugstack.conf: required ")
+	assert.Regexp(t, `^removed from /\S+/plugstack.conf: required `, r.Admin(r.N1, "gpu-cmode disable"))
 	pass("disabled")
 	r.Ended(queued)
 

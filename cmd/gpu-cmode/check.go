@@ -13,6 +13,7 @@ import (
 
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/slurmconf"
+	"gpu_cmode/internal/syslog"
 )
 
 // checker gathers the faults, for which jobs would fail or get the wrong mode. Warnings
@@ -67,7 +68,7 @@ func findFaults(o options) []error {
 	}
 	site, err := findSite(o.plugstack)
 	if site.path == "" && errors.Is(err, slurmconf.ErrNoConf) {
-		return checkThroughSrun(err)
+		return checkWithoutFiles(err, o)
 	} else if err != nil {
 		return []error{siteFault{err}}
 	}
@@ -113,6 +114,19 @@ func dropLoaderVariables() error {
 	return syscall.Exec("/proc/self/exe", os.Args, clean)
 }
 
+// checkWithoutFiles is for a host on which slurm.conf cannot be found.
+func checkWithoutFiles(noFiles error, o options) []error {
+	unchecked := fmt.Errorf("the node is not checked: %w", noFiles)
+	if o.nodeOnly {
+		_ = syslog.Send("", unchecked.Error()) // Slurm drops a health check's output
+		return []error{siteFault{unchecked}}
+	}
+	if isNode, _ := findSlurmd(); isNode {
+		warn("%v", unchecked)
+	}
+	return checkThroughSrun(noFiles)
+}
+
 // checkThroughSrun is for a configless submit host, which has no files to read. srun
 // fetches them, and a working plugin then refuses this mode before any job exists.
 func checkThroughSrun(noFiles error) []error {
@@ -147,7 +161,9 @@ func (c *checker) checkStack() config.Settings {
 		c.siteFault("%s: Slurm cuts the plugin's arguments after %d bytes: shorten the line, for example with ranges of nodes", c.ours[0].Where(), slurmconf.MaxLine)
 	}
 	c.warnOfNames(c.ours[0].Args)
-	if len(c.ours) > 1 {
+	if len(c.ours) > 1 && followLinks(c.ours[0].File) == followLinks(c.ours[1].File) && c.ours[0].Line == c.ours[1].Line {
+		c.siteFault("the plugin is listed twice, since %s is included twice: include it once", c.ours[0].File)
+	} else if len(c.ours) > 1 {
 		c.siteFault("the plugin is listed twice, at %s and %s: keep one", c.ours[0].Where(), c.ours[1].Where())
 	}
 	if !c.ours[0].Required {

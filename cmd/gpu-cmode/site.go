@@ -5,10 +5,12 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/fence"
 	"gpu_cmode/internal/slurmconf"
 	"gpu_cmode/internal/syslog"
 	"gpu_cmode/nvml"
@@ -29,12 +31,13 @@ type site struct {
 // readSite returns a site even with an error.
 func readSite(plugstack string) (s *site, err error) {
 	s = &site{path: plugstack, isCopy: plugstack != "", name: os.Getenv("SLURMD_NODENAME")}
-	host, _ := os.Hostname()
-	if s.conf, s.confErr = slurmconf.Load(os.Getenv("SLURM_CONF")); s.conf != nil {
-		s.name, s.path = cmp.Or(s.name, s.conf.NodeOf(host)), cmp.Or(s.path, s.conf.Plugstack())
+	if s.conf, s.confErr = loadConf(); s.conf != nil {
+		s.path = cmp.Or(s.path, s.conf.Plugstack())
 	}
-	short, _, _ := strings.Cut(host, ".")
-	if s.name = cmp.Or(s.name, short); s.conf != nil {
+	if s.name == "" {
+		s.name = findNodeName(s.conf)
+	}
+	if s.conf != nil {
 		s.node = s.conf.Node(s.name)
 	}
 	if s.path == "" {
@@ -42,11 +45,41 @@ func readSite(plugstack string) (s *site, err error) {
 	}
 	s.stack, err = slurmconf.ReadPlugstack(s.path)
 	for _, plugin := range s.stack.Plugins {
-		if name := filepath.Base(plugin.Path); strings.Contains(name, "gpu_cmode") && strings.Contains(name, ".so") {
+		if isOurs(plugin) {
 			s.ours = append(s.ours, plugin)
 		}
 	}
 	return s, err
+}
+
+func isOurs(plugin slurmconf.Plugin) bool {
+	name := filepath.Base(plugin.Path)
+	return strings.Contains(name, "gpu_cmode") && strings.Contains(name, ".so")
+}
+
+// loadConf reads the slurm.conf that this host's slurmd reads. A health check and a boot unit do not have slurmd's environment.
+func loadConf() (*slurmconf.Conf, error) {
+	if path := cmp.Or(os.Getenv("SLURM_CONF"), slurmdsConf()); path != "" {
+		_ = os.Setenv("SLURM_CONF", path) // for Slurm's own programs; the name is valid
+	}
+	return slurmconf.Load(os.Getenv("SLURM_CONF"))
+}
+
+// findNodeName does what slurmd does without -N. Only scontrol also knows the host's aliases.
+func findNodeName(conf *slurmconf.Conf) string {
+	host, _ := os.Hostname()
+	short, _, _ := strings.Cut(host, ".")
+	if conf == nil {
+		return short
+	}
+	_, output, _ := ask("scontrol", "show", "aliases")
+	nodes := conf.Names("nodename")
+	for _, word := range strings.Fields(output) {
+		if slices.Contains(nodes, word) {
+			return word
+		}
+	}
+	return cmp.Or(conf.NodeOf(host), short)
 }
 
 // findSite is readSite for a site that must list the plugin.
@@ -78,6 +111,15 @@ func (s *site) askAboutDynamicNode() {
 	if gres, ok := askGres(s.name); ok {
 		s.node.Gres, s.node.Listed = gres, true
 	}
+}
+
+// checkNameIsKnown keeps reset from passing over a node_allow= or node_default= that may be meant for this host.
+func (s *site) checkNameIsKnown(settings config.Settings) error {
+	files, _ := fence.ListFiles("")
+	if s.conf == nil || s.node.Listed || s.conf.MayHaveDynamicNodes() || !settings.NamesNodes() || !fence.HasNVIDIA("", files) {
+		return nil
+	}
+	return fmt.Errorf("slurm.conf has no node %s, and the plugin's arguments differ by node: set SLURMD_NODENAME to this node's name", s.name)
 }
 
 // host is this host's GPUs.
@@ -114,5 +156,8 @@ func openHost(o options) (host, error) {
 		site.askAboutDynamicNode()
 	}
 	settings, err := site.settings()
+	if err == nil && o.command == "reset" {
+		err = site.checkNameIsKnown(settings)
+	}
 	return site.open(settings), err
 }

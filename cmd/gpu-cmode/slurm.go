@@ -14,7 +14,11 @@ import (
 
 // findProgram finds one of Slurm's. HealthCheckProgram and Prolog run without a PATH.
 func findProgram(name string) (string, error) {
-	for _, folder := range []string{"", "/usr/sbin", "/usr/bin", "/usr/local/sbin", "/usr/local/bin", besideSlurmd()} {
+	folders := []string{"", "/usr/sbin", "/usr/bin", "/usr/local/sbin", "/usr/local/bin"}
+	if prefix := runningPrefix(); prefix != "" {
+		folders = append(folders, prefix+"/bin", prefix+"/sbin")
+	}
+	for _, folder := range folders {
 		if path, err := exec.LookPath(filepath.Join(folder, name)); err == nil {
 			return path, nil
 		}
@@ -37,14 +41,36 @@ func ask(name string, args ...string) (program, output string, err error) {
 	return program, string(text), err
 }
 
-// besideSlurmd returns the directory with the commands of the Slurm that runs here, or "".
-func besideSlurmd() string {
+// runningPrefix returns the --prefix of the slurmd that runs here, or "".
+func runningPrefix() string {
 	for _, process := range rootsProcesses("slurmd") {
 		if slurmd, err := os.Readlink(process + "/exe"); err == nil {
-			return filepath.Join(slurmd, "../../bin")
+			return filepath.Join(slurmd, "../..")
 		}
 	}
 	return ""
+}
+
+// slurmdsConf returns the SLURM_CONF of the slurmd that runs here, or else the slurm.conf under slurmd's prefix, or "".
+func slurmdsConf() string {
+	for _, process := range rootsProcesses("slurmd") {
+		environment, _ := os.ReadFile(process + "/environ")
+		for entry := range strings.SplitSeq(string(environment), "\x00") {
+			// A configless slurmd names its own copy so, when it starts again. That copy is in a usual place too.
+			if path, ok := strings.CutPrefix(entry, "SLURM_CONF="); ok && filepath.IsAbs(path) && !strings.Contains(path, "/conf-cache/") {
+				return path
+			}
+		}
+	}
+	prefix := runningPrefix()
+	if slurmd, err := findProgram("slurmd"); prefix == "" && err == nil {
+		slurmd, _ = filepath.EvalSymlinks(slurmd)
+		prefix = filepath.Join(slurmd, "../..")
+	}
+	if _, err := os.Stat(prefix + "/etc/slurm.conf"); err != nil || !filepath.IsAbs(prefix) {
+		return ""
+	}
+	return prefix + "/etc/slurm.conf"
 }
 
 // rootsProcesses returns the directory in /proc of each process with a name. A user can give any program any name.

@@ -9,6 +9,9 @@ import (
 	"gpu_cmode/internal/slurmconf"
 )
 
+// NamesNodes reports whether the settings differ by node.
+func (s Settings) NamesNodes() bool { return s.named > 0 }
+
 // UnknownNames returns a warning for each key that names a node or a partition that slurm.conf lacks.
 func (s Settings) UnknownNames(conf *slurmconf.Conf) (warnings []string) {
 	look := func(key, kind string, named, known []string) {

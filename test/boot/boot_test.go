@@ -51,6 +51,10 @@ func TestDefaultIsSetBeforeSlurmdStarts(t *testing.T) {
 	assert.Equal(t, node{modes: "EE", unit: "active success", tries: 1}, boot(t, "early"))
 }
 
+func TestDefaultIsSetWhereSlurmHasItsOwnPrefix(t *testing.T) {
+	assert.Equal(t, node{modes: "EE", unit: "active success", tries: 1}, boot(t, "early", "prefix"))
+}
+
 func TestSlurmdWaitsForALateDriver(t *testing.T) {
 	n := boot(t, "late")
 	assert.Equal(t, "EE", n.modes)

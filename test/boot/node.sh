@@ -2,9 +2,10 @@
 # Makes a guest of scripts/testing/guest a node with two GPUs, before its systemd starts.
 # Once it has booted, it prints what happened, each fact as "fact NAME=VALUE".
 #
-# usage: node.sh early|late|never [OVERRIDE]
+# usage: node.sh early|late|never [OVERRIDE|prefix]
 # The first word says when the driver comes. With OVERRIDE, the text of a drop-in for our
 # unit, the node is configless, and its own copy of the plugin's line is in /etc/gpu_cmode.conf.
+# With "prefix", slurmd and its configuration are under /opt/slurm.
 set -eu
 
 # write FILE copies standard input.
@@ -85,6 +86,18 @@ early | late | never)
 	write /etc/systemd/system/slurmd.service.d/watch.conf <<<$'[Service]\nExecStartPre=/kit/node.sh note-modes'
 	if [ $# = 1 ]; then
 		set_up_slurm /etc/slurm
+	elif [ "$2" = prefix ]; then
+		set_up_slurm /opt/slurm/etc
+		mkdir /opt/slurm/sbin && cp -L /usr/sbin/slurmd /opt/slurm/sbin && rm /usr/sbin/slurmd
+		write /etc/systemd/system/slurmctld.service.d/prefix.conf <<<$'[Unit]\nConditionPathExists='
+		# Debian's slurmd needs -f for what such a build has built in.
+		write /etc/systemd/system/slurmd.service.d/prefix.conf <<-END
+			[Unit]
+			ConditionPathExists=
+			[Service]
+			ExecStart=
+			ExecStart=/opt/slurm/sbin/slurmd -D -s -f /opt/slurm/etc/slurm.conf
+		END
 	else
 		set_up_slurm /etc/controller
 		write /etc/systemd/system/gpu-cmode-reset.service.d/override.conf <<<"$2"

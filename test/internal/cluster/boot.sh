@@ -77,7 +77,7 @@ hash -r
 umount -l /old
 hostname "$name"
 
-printf '127.0.0.1 localhost login n1 n2\n' >/etc/hosts
+printf '127.0.0.1 %s\n' localhost login n1 n2 >/etc/hosts # on one line, each would be an alias of the others
 : >/etc/resolv.conf
 for user in alice:5001 bob:5002; do
 	echo "${user%:*}:*:${user#*:}:${user#*:}::/cluster/home:/bin/bash" >>/etc/passwd
