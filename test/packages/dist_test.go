@@ -50,9 +50,20 @@ func TestSiteBuildsTheSamePackagesTwiceFromTheArchiveAlone(t *testing.T) {
 	assert.NotEmpty(t, shell(t, "ls "+first+"/rpmbuild/SRPMS/*.src.rpm"))
 }
 
-func TestLintersMissOnlyALicenceAnAddressAndASignature(t *testing.T) {
+func TestDebsMaintainerIsTheBuilderOrElseAnInvalidAddress(t *testing.T) {
+	const ours = "The gpu_cmode developers <nobody@gpu-cmode.invalid>"
+	assert.Equal(t, ours, shell(t, `tar -xOf "$TEST_KIT"/gpu_cmode-*.tar.gz --wildcards '*/debian/control' | sed -n 's/^Maintainer: //p'`))
+	for env, want := range map[string]string{
+		``: ours,
+		`DEBEMAIL=hpc@site.example DEBFULLNAME="The site"`: "The site <hpc@site.example>",
+		`DEBEMAIL="HPC team <hpc@site.example>"`:           "HPC team <hpc@site.example>",
+	} {
+		dir := asASite(t, `tar -xf $KIT/gpu_cmode-*.tar.gz; env -C gpu_cmode-*/ `+env+` dpkg-buildpackage --build=binary --no-sign --no-check-builddeps`)
+		assert.Equal(t, want, shell(t, "dpkg -f "+dir+"/*.deb Maintainer"))
+	}
+}
+
+func TestLintersMissOnlyALicenceAPackagerAndASignature(t *testing.T) {
 	errors := shell(t, `cd "$TEST_KIT"; { lintian *.deb || true; rpmlint *.rpm || true; } 2>&1 | sed -n 's/^E: gpu-cmode: \(\S*\).*/\1/p; s/.*: E: \(\S*\).*/\1/p'`)
-	assert.ElementsMatch(t, []string{
-		"no-copyright-file", "malformed-contact", "bogus-mail-host-in-debian-changelog", "no-packager-tag", "no-signature",
-	}, strings.Fields(errors))
+	assert.ElementsMatch(t, []string{"no-copyright-file", "no-packager-tag", "no-signature"}, strings.Fields(errors))
 }
