@@ -82,3 +82,21 @@ func TestStepThatHoldsNoDaemonNeverReachesAnotherGPU(t *testing.T) {
 		neighbour.Finish()
 	})
 }
+
+func TestJobWithMPSHasOneDaemonOnlyWhereItsScriptRuns(t *testing.T) {
+	r := withMPS(rig.Usual(t))
+	job := r.OK("sbatch --parsable -N2 --ntasks-per-node=2 --gres gpu:2 --gpu_cmode=mps --wrap 'hold script'")
+	r.Reached("script")
+	srun := "srun -N1 -n1 --exact --jobid " + job
+	assert.Contains(t, lines(r.Refused(srun+" -w n1 --gpu_cmode=shared true")...), "the job's MPS daemon serves it")
+	r.Prints(srun+" -w n2 --gpu_cmode=shared cuda-modes", "modes shared shared")
+
+	r.Hold("alice", "a", srun+" -w n2 --gres gpu:1 hold a")
+	assert.Contains(t, lines(r.Refused(srun+" -w n2 --overlap --gres gpu:2 --gpu_cmode=mps true")...), "has only some of the task's GPUs")
+	terminal := r.Try(srun + " -w n2 --overlap --gres gpu:2 true")
+	assert.Zero(t, terminal.Code)
+	assert.Contains(t, terminal.Err, "no MPS daemon of the job has all of this step's GPUs")
+	r.Hold("alice", "b", srun+" -w n2 --gres gpu:1 hold b")
+	assert.Len(t, r.N2.Daemons(), 2)
+	r.OK("scancel " + job)
+}

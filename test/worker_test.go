@@ -112,8 +112,10 @@ func TestTaskThatDiesBeforeItAsksHoldsUpNoOther(t *testing.T) {
 
 func TestMovingFromLuaWithOneSharedPlugstack(t *testing.T) {
 	r := rig.Own(t, cluster.Options{NoPlugin: true})
-	r.Plugstack("required /kit/lua.so")
+	r.Plugstack("required /kit/lua.so /etc/slurm/gpu_cmode.lua")
 	job := r.OK("sbatch --parsable --hold -o out --gres gpu:1 --gpu_cmode=shared --wrap '$Q; srun $Q'")
+	r.Plugstack("required /kit/lua.so\nrequired gpu_cmode.so")
+	assert.Contains(t, r.Login.Root("gpu-cmode check").Err, "so every srun fails", "the whole line must go")
 	r.Plugstack("required gpu_cmode.so")
 	r.OK("scontrol release " + job)
 	r.Ended(job)

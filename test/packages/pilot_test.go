@@ -47,6 +47,7 @@ func pilot(t *testing.T) (r *rig.Rig, other *rig.Held) {
 	assert.Equal(t, "modes shared", neighbour.Finish().Out)
 
 	r.Prints("srun -w n2 --gres gpu:1 cuda-modes", "modes shared")
+	assert.Equal(t, cluster.Result{Out: "modes shared"}, r.Login.Start("bob", "srun -Q -I20 -w n1 --gres gpu:1 cuda-modes").Wait(), "other users keep the pilot's node")
 	assert.Contains(t, strings.Join(r.Refused("srun -w n2 --gres gpu:1 --gpu_cmode=exclusive true"), ""), "which is allowed on n1")
 	assert.Zero(t, r.N2.Calls(""))
 	return r, other
@@ -70,7 +71,7 @@ func TestPilotGoesOnToABusyClusterAndBreaksNoJob(t *testing.T) {
 func TestPilotGoesBackToTheModeThatTheSiteHad(t *testing.T) {
 	r, other := pilot(t)
 	r.Admin(r.N1, step(r, "Making exclusive the default"))
-	last := r.Hold("alice", "b", "srun --reservation=pilot --gres gpu:1 --gpu_cmode=prohibited hold b")
+	last := r.Hold("alice", "b", "srun -w n1 --gres gpu:1 --gpu_cmode=prohibited hold b")
 	r.Admin(r.N1, step(r, "Putting the GPUs back"))
 	r.Admin(r.Login, step(r, "Taking the line out"))
 	assert.Equal(t, "PSSS", r.N1.Modes())
@@ -80,7 +81,6 @@ func TestPilotGoesBackToTheModeThatTheSiteHad(t *testing.T) {
 	for _, host := range append(r.Nodes(), r.Login) {
 		assert.NotContains(t, r.Admin(host, "dpkg -r gpu-cmode 2>&1"), "WARNING")
 	}
-	r.Admin(r.Login, "scontrol delete reservationname=pilot")
 	assert.Equal(t, "SSSS SSSS", r.N1.Modes()+" "+r.N2.Modes())
 	r.N1.SetModes("EEEE")
 	r.N2.SetModes("EEEE")
