@@ -28,9 +28,9 @@ type Status struct {
 	Expected nvidia.Mode // empty if any mode is right
 	Idle     nvidia.Mode // what it has once no step holds it
 	Spare    bool        // it is not Slurm's
-	Due      bool        // it gets the expected mode once the jobs that were running at a reset are done with it
+	Due      bool        // a reset has postponed the change to the expected mode
 	Holders  []Holder
-	// Fault is one for which the GPU's next job would be refused, or would fail.
+	// Fault says why the GPU's next job would be refused, or would fail.
 	Fault error
 	MPS   mps.Status
 }
@@ -130,7 +130,7 @@ func (n *Node) Reset(running func() []uint32) ([]Status, error) {
 	return gpus, cmp.Or(err, errors.Join(failures...))
 }
 
-// forgetJobsIfNothingIsDue is for jobs whose epilogs have not run, as before slurmd's restart.
+// forgetJobsIfNothingIsDue removes the keepID files that no epilog has removed. A slurmd that started without the plugin runs no epilog for it.
 func (n *Node) forgetJobsIfNothingIsDue() {
 	if len(n.dues.all()) == 0 {
 		for _, job := range n.dues.kept() {

@@ -24,7 +24,7 @@ func admit(ours claim, gpus []gpuState, overlaps bool) (gpu int, err error) {
 		return 0, mps.ErrOverlap
 	}
 	for i, gpu := range gpus {
-		// The job-wide mode promises no task a mode, so no daemon is in its way.
+		// The extern step has no task that would use the GPU, so a daemon there is no reason to refuse it.
 		if gpu.daemon != nil && ours.ID != externStep {
 			if err := gpu.daemon.Refusal(ours.MPS, oneServesAll); err != nil {
 				return i, err

@@ -48,8 +48,8 @@ func (n *Node) holdDaemon(ctx context.Context, l launch, g group) (*mps.Daemon, 
 	return &held.Daemon, held.Warning, nil
 }
 
-// offerJobsDaemon is for tasks that hold no daemon, and have no request of their own. Their programs
-// could not use the GPUs of a daemon in any other way.
+// offerJobsDaemon gives the job's daemon to tasks that have no request of their own. A GPU with a daemon
+// is exclusive, so their programs could not use that GPU in any other way.
 func (n *Node) offerJobsDaemon(results []Result, l launch, inherited string) {
 	if l.Firmness == decide.MustBeMet && l.Asks() || inherited != "" && !mps.IsOurs(inherited) {
 		return

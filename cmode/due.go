@@ -53,7 +53,7 @@ func (ds dues) all() map[int]dueChange {
 	return changes
 }
 
-// postpone writes the jobs first, or one of their steps could make the change.
+// postpone writes keepID before dueN. In the other order, a step of a running job could make the change.
 func (ds dues) postpone(card nvidia.GPU, jobs []uint32) error {
 	for _, job := range jobs {
 		if err := os.WriteFile(ds.keepPath(job), nil, 0o600); err != nil {
@@ -100,7 +100,7 @@ func resetTo(site config.Default, now, restore nvidia.Mode, held bool) (target, 
 func (n *Node) reset(card nvidia.GPU, running func() []uint32) error {
 	r, unlock, err := n.lockRecord(card.Device, false)
 	defer unlock()
-	if err != nil && !errors.Is(err, unix.ENOSPC) { // with no room for its lock, nobody has claimed the GPU
+	if err != nil && !errors.Is(err, unix.ENOSPC) { // if /run has no room for the lock's file, no step has ever claimed the GPU
 		return err
 	}
 	site := n.settings.Default
@@ -112,7 +112,7 @@ func (n *Node) reset(card nvidia.GPU, running func() []uint32) error {
 	}
 	r = cmp.Or(r, &record{UUID: card.UUID})
 	if card.MIG || r.UUID != card.UUID {
-		return n.putBack(card.Device, r) // which deals with a void record
+		return n.putBack(card.Device, r) // putBack drops the record of a card that has been replaced
 	}
 	now, err := n.driver.Mode(card.UUID)
 	if err != nil {
@@ -137,7 +137,7 @@ func (n *Node) reset(card nvidia.GPU, running func() []uint32) error {
 	return rundir.Remove(n.dues.path(card.Device))
 }
 
-// makeDueChange is for a GPU that no job from before the reset has.
+// makeDueChange makes a postponed reset. The caller knows that no job from before the reset uses this GPU.
 func (n *Node) makeDueChange(device int, due dueChange) error {
 	card, err := n.cards.at(device, n.guessIndex(device, &record{Index: &due.Index}))
 	if err != nil {

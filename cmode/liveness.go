@@ -57,8 +57,8 @@ func (s *steps) split(r *record) (live, dead []claim) {
 // ended returns the directories of the steps that have ended.
 func (s *steps) ended() []string { return slices.DeleteFunc(s.dir.Steps(), s.isLive) }
 
-// sweep removes the directories of ended steps that have left no claim and no daemon. One that
-// stays is how a hook knows, without starting a worker, that there is something to repair.
+// sweep removes the directories of ended steps that have left no claim and no daemon. So if a hook finds the
+// directory of an ended step, it knows without a worker that there is something to repair.
 func (n *Node) sweep() {
 	ended := n.steps.ended()
 	devices, err := n.records.devices()

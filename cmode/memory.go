@@ -51,7 +51,7 @@ func (n *Node) writeClaim(device int, r *record, ours claim) error {
 	m.gpus[device] = remembered{*r, ours}
 	for _, c := range r.Claims {
 		if c.Folder != ours.Folder && m.folders[c.Folder] == nil {
-			m.folders[c.Folder], _ = n.dir.OpenStep(c.Folder) // without it, the directory's name must do
+			m.folders[c.Folder], _ = n.dir.OpenStep(c.Folder) // if this fails, isLive opens the directory by its name
 		}
 	}
 	return nil

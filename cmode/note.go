@@ -26,7 +26,7 @@ type NoteKind string
 const (
 	JobNote     NoteKind = "job"     // with the mode that sbatch or salloc gave the job
 	DefaultNote NoteKind = "default" // with its partition's default
-	GPUsNote    NoteKind = "gpus"    // with no mode: that of one srun is not the job's
+	GPUsNote    NoteKind = "gpus"    // with no mode, since the request of one srun is not the job's
 )
 
 var noteKinds = []NoteKind{JobNote, DefaultNote, GPUsNote}

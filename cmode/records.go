@@ -53,14 +53,14 @@ func (rs *records) store(device int, r *record) error {
 	return rs.write(rs.path(device), r)
 }
 
-// lock takes a GPU's lock in one of rundir's ways, and lets blame see the wait.
+// lock takes a GPU's lock with rundir.Lock, TryLock or LockIfUsed. Meanwhile it notes the wait for blame.
 func (rs *records) lock(device int, lock func(path string) (func(), error)) (unlock func(), err error) {
 	rs.waiting.Store(nvidia.Path(device), true)
 	defer rs.waiting.Delete(nvidia.Path(device))
 	return lock(rs.path(device))
 }
 
-// blame corrects the error of work on a GPU that has run out of time while it waited for the lock.
+// blame corrects a timeout's error. If we were still waiting for the GPU's lock, the driver is not the cause.
 func (rs *records) blame(path string, err error) error {
 	var late lateError
 	if _, waits := rs.waiting.Load(path); waits && errors.As(err, &late) {

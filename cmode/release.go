@@ -29,7 +29,7 @@ func (n *Node) Release(step Step) (failures []error) {
 		failures = append(failures, err)
 	}
 	for _, device := range devices {
-		r, _ := n.records.load(device) // one that cannot be read may well be another job's; the epilog reports it
+		r, _ := n.records.load(device) // a record that cannot be read may be another job's, so only the epilog reports it
 		if _, ok := known[device]; ok || r == nil {
 			continue
 		}
@@ -47,7 +47,7 @@ func (n *Node) Release(step Step) (failures []error) {
 type Epilog struct {
 	Failures []error // one for each GPU or daemon that is left
 	Drain    bool
-	// Background, if not nil, waits for GPUs on which the driver last hung over another job's claim.
+	// Background, if not nil, waits for the restore of other jobs' GPUs, where the last attempt hung in the driver.
 	// Call it once the job no longer waits for this process.
 	Background func()
 }

@@ -15,10 +15,10 @@ import (
 // selected is a GPU that Release, EndJob or the repair before a step wants put back.
 type selected struct {
 	device int
-	want   nvidia.Mode // when it was selected
-	left   nvidia.Mode // what its claims, dead and live, last gave it
-	due    *dueChange  // if it is to get that, and needs no restore
-	ifFree bool        // leave it to the process that has its lock
+	want   nvidia.Mode // the mode that it should have had when it was selected
+	left   nvidia.Mode // the mode that its claims, dead and live, last gave it
+	due    *dueChange  // not nil if the GPU is to get a postponed reset
+	ifFree bool        // if another process has the GPU's lock, leave the work to that process
 }
 
 func (n *Node) selectGPU(device int, r *record) selected {
@@ -90,7 +90,7 @@ func (n *Node) lockRecord(device int, ifFree bool) (r *record, unlock func(), er
 	return r, unlock, err
 }
 
-// recordAgain leaves what a later worker needs if this restore fails: the record, and an unlocked directory.
+// recordAgain writes the record and the step's directory again. If this restore fails, a later worker needs both.
 func (n *Node) recordAgain(device int, r *record, ours claim) {
 	n.log(fmt.Sprintf("end of %s: %s has no record of its claim on %s: restoring from memory", ours, n.dir, nvidia.Path(device)))
 	if !r.noFile {

@@ -50,7 +50,7 @@ static int take_option(int val, const char *text, int remote)
 	return 0; /* after a -1, Slurm would echo the whole value */
 }
 
-/* The option comes later, and so wins. */
+/* Slurm calls take_option() after this, so the option wins over the variable. */
 static void take_programs_variable(void)
 {
 	const char *name = is_program("sbatch") ? "SBATCH_GPU_CMODE" : is_program("salloc") ? "SALLOC_GPU_CMODE" : NULL;
@@ -115,7 +115,7 @@ void pass_request_on(struct hook h)
 		spank_job_control_unsetenv(h.sp, OPTION_VAR);
 	}
 	later_component = true;
-	/* No callback fires for a batch script, which must still tell the option from an inherited request. */
+	/* On the node, Slurm calls no option callback for a batch script. This mark tells the node that sbatch had the option. */
 	if (option_given && is_program("sbatch"))
 		spank_job_control_setenv(h.sp, OPTION_MARK, "1", 1);
 	/* The prolog gets this as SPANK_GPU_CMODE. The request of an srun is not the job's, so it has another name. */

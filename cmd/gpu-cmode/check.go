@@ -184,7 +184,7 @@ func (s *site) warnOfNames(args []string) {
 	if s.conf == nil {
 		return
 	}
-	settings, _ := config.Parse(args) // the callers report that
+	settings, _ := config.Parse(args) // the callers report a bad argument
 	for _, warning := range settings.UnknownNames(s.conf) {
 		warn("%s", warning)
 	}

@@ -122,7 +122,7 @@ func replaceFile(path, text string) error {
 		return fmt.Errorf("%s: %w", path, err)
 	}
 	if info.Nlink > 1 {
-		return overwrite(path, text) // a rename would part the file from its other names
+		return overwrite(path, text) // after a rename, the other hard links would keep the old text
 	}
 	// The name is hidden, so that no "include *" matches it.
 	file, err := os.CreateTemp(filepath.Dir(path), ".gpu-cmode.*")
@@ -142,7 +142,7 @@ func replaceFile(path, text string) error {
 	for _, name := range []string{"system.posix_acl_access", "security.selinux"} {
 		value := make([]byte, 1<<16)
 		if size, err := unix.Getxattr(path, name, value); err == nil {
-			_ = unix.Setxattr(file.Name(), name, value[:size], 0) // NFS shows a label, but takes none
+			_ = unix.Setxattr(file.Name(), name, value[:size], 0) // NFS shows an SELinux label, but cannot set one
 		}
 	}
 	if err := file.Sync(); err != nil {
@@ -155,7 +155,7 @@ func replaceFile(path, text string) error {
 	return err
 }
 
-// overwrite makes one write, and so leaves no empty file at any time.
+// overwrite writes over the old text before it truncates, so the file is never empty.
 func overwrite(path, text string) error {
 	file, err := os.OpenFile(path, os.O_WRONLY, 0)
 	if err != nil {

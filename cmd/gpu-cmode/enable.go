@@ -109,7 +109,7 @@ func lineOf(plugin slurmconf.Plugin) string {
 	return strings.TrimSpace(strings.Join(append([]string{keyword, plugin.Path}, plugin.Args...), " "))
 }
 
-// mergeArguments puts the given arguments in the place of all those with the same keys. One with no value only takes its key out.
+// mergeArguments puts the given arguments in the place of all those with the same keys. An argument with no value only takes its key out.
 func mergeArguments(old, given []string) (merged []string, err error) {
 	keyOf := func(arg string) string {
 		key, _, _ := strings.Cut(arg, "=")

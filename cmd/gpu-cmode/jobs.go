@@ -14,7 +14,7 @@ func runningJobs(node string) []uint32 {
 		titles = append(titles, string(title))
 	}
 	if running, _ := findSlurmd(); !running && titles == nil {
-		return nil // as at boot, where the controller may still list the jobs that have died
+		return nil // no job runs here. At boot, the controller may still list jobs that died with the node.
 	}
 	// Only the controller knows of a job that has no step here just now.
 	_, queue, err := ask("squeue", "--noheader", "--all", "--local", "--nodelist="+node, "--states=R,S,ST", "--format=%A")
@@ -35,7 +35,7 @@ func jobInTitle(title string) string {
 	return job
 }
 
-// jobsIn reads a number from each line. In a site's prolog or epilog, it leaves out the job that has not begun, or is over.
+// jobsIn reads a number from each line. If a site's prolog or epilog has called us, that script's own job does not count.
 func jobsIn(queue, script, scriptsJob string) (jobs []uint32) {
 	for line := range strings.Lines(queue) {
 		line = strings.TrimSpace(line)

@@ -99,8 +99,8 @@ func (s Settings) OnNode(name string) Settings {
 	return s
 }
 
-// DefaultWithShards is Default for a node that has shards. They need shared GPUs, so a stricter
-// default= passes over the node. node_default= can still name it.
+// DefaultWithShards is Default for a node that has shards. Shards need shared GPUs, so a stricter
+// default= does not apply to that node. node_default= still does.
 func (s Settings) DefaultWithShards() Default {
 	if _, named := s.nodes[s.node]; named || s.Default == Default(nvidia.Shared) {
 		return s.Default

@@ -116,7 +116,7 @@ func (s step) opensOnlyItsOwn() bool {
 	return s.gpus.Count(s.stepOpens())+furtherInstances <= len(s.granted)
 }
 
-// instances returns how many of the step's GPUs are MIG instances. A user who adds some only makes its whole GPUs fewer.
+// instances returns how many of the step's GPUs are MIG instances. A user can forge such names, but that never makes us change more GPUs.
 func (s step) instances() (count int) {
 	for _, name := range s.Visible {
 		if strings.HasPrefix(name, "MIG-") {
@@ -131,7 +131,7 @@ func (s step) hasOnlyMIGInstances() bool {
 	return s.needsList() && len(s.gpus.WithMIG()) > 0 && s.instances() >= len(s.granted)
 }
 
-// listHas takes the start of a UUID too, as CUDA does.
+// listHas reports whether Slurm's list has the GPU with this UUID. Like CUDA, it also accepts the start of a UUID.
 func (s step) listHas(uuid string) bool {
 	return slices.ContainsFunc(s.gpus, func(gpu nvidia.GPU) bool {
 		return strings.HasPrefix(gpu.UUID, uuid) && slices.Contains(s.granted, gpu.Index)

@@ -33,7 +33,7 @@ type User struct {
 type Daemon struct {
 	Version  int         `json:"version"`
 	Dir      string      `json:"dir"`    // the directory of the step that has this copy of the record
-	Folder   string      `json:"folder"` // root's, with two of the user's in it
+	Folder   string      `json:"folder"` // root's, with two directories of the user's in it
 	Inode    [2]uint64   `json:"inode"`  // of Folder, with its device; 0 while Folder is empty
 	GPUs     nvidia.GPUs `json:"gpus"`
 	Unfenced bool        `json:"unfenced"`
@@ -41,7 +41,7 @@ type Daemon struct {
 	PID int `json:"pid"` // also its session's; 0 until it is about to start
 
 	Starting bool     `json:"starting,omitempty"` // no step may join it: it has not answered yet, or is being stopped
-	Named    bool     `json:"named,omitempty"`    // it has the job's name; before its start, that it should
+	Named    bool     `json:"named,omitempty"`    // it has the job's name or, before its start, is to take that name
 	Cgroups  []Cgroup `json:"cgroups,omitempty"`
 	Logs     string   `json:"logs,omitempty"` // the LogsVar of the step that started it
 }

@@ -87,7 +87,7 @@ func (dir *directory) isEmpty() bool {
 }
 
 // findDirectory opens the directory that the record is about, or returns nil. If the job has its own
-// /dev/shm, only the daemon's processes lead there. When they have gone, that /dev/shm goes with the job.
+// /dev/shm, we can reach it only through /proc/PID/root of a daemon's process. If none is left, Slurm removes that /dev/shm.
 func (d Daemon) findDirectory(alive []*os.Process) *directory {
 	roots := []string{""}
 	if len(alive) > 0 {

@@ -138,7 +138,7 @@ func removeRecords(copies []Daemon) (first error) {
 	return first
 }
 
-// Repair is Release where no user is left to tell.
+// Repair is Release for steps that have ended long ago. Their users are gone, so it only logs a daemon's death.
 func (k *Keeper) Repair(steps []string) (failures []error) {
 	deaths, failures := k.Release(steps)
 	for _, death := range deaths {

@@ -29,7 +29,7 @@ func (d Daemon) removeDirectory(dir *directory) error {
 	remove(dir.fd(), pipesName, unix.AT_REMOVEDIR)
 	remove(dir.fd(), logsName, unix.AT_REMOVEDIR)
 	remove(dir.fd(), outputName, 0)
-	// Whoever can put something else at this name can also remove it.
+	// A user may have put another directory at this name, but could then remove that one too.
 	remove(dir.shm, dir.name, unix.AT_REMOVEDIR)
 	return first
 }

@@ -52,8 +52,8 @@ func (c *Conf) Node(name string) Node {
 // MayShareGPUs reports whether the node may have a GRES by which jobs share a GPU.
 func (n Node) MayShareGPUs() bool { return n.Gres == "" || n.Count("shard")+n.Count("mps") > 0 }
 
-// Count returns how many of a kind of GRES the node has. Without Listed, 0 is none and
-// any other number is perhaps some.
+// Count returns how many of a kind of GRES the node has. Without Listed, it can only say
+// whether the cluster has that kind: 0 if not.
 func (n Node) Count(kind string) (count int) {
 	for _, r := range parseGres(n.Gres) {
 		if r.name == kind {

@@ -24,7 +24,7 @@ func (t waitingTasks) StartDaemon(number int, daemon mps.Daemon, within time.Dur
 	if err != nil {
 		return mps.Started{}, err
 	}
-	// If the helper does not start, the task reads the second line, and ignores it.
+	// The first line is for the task, and the second for the helper. If the helper does not start, the task ignores the second.
 	for _, line := range []string{startHelper, string(order)} {
 		if err := task.send(line); err != nil {
 			return mps.Started{}, fmt.Errorf("the task has ended: %w", err)

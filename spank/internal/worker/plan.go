@@ -84,7 +84,7 @@ func (w worker) jobWideAsk(noted cmode.Noted, noteErr error, slurm slurmconf.Nod
 	}
 	ask := w.notedAsk(noted, noteErr)
 	if ask.Source == decide.FromJob {
-		ask.Source = decide.FromOption // it is the job's own claim, to which the others yield
+		ask.Source = decide.FromOption // the job-wide claim must be met, unlike that of a step which only takes the job's mode
 	}
 	return ask
 }

@@ -212,7 +212,7 @@ func (r *reply) set(name, value string) { r.line("set", name+"="+value) }
 
 func (r *reply) unset(name string) { r.line("unset", name) }
 
-// nameGPUs can be longer than maxLine.
+// nameGPUs writes its line itself, since the line can be longer than maxLine.
 func (r *reply) nameGPUs(visible string, renames []string) {
 	_, _ = fmt.Fprintln(r.out, strings.Join(append([]string{"gpus", visible}, renames...), " "))
 }

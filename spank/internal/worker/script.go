@@ -89,7 +89,7 @@ func splitWords(line string) (words []string) {
 		}
 	}
 	if quote != 0 {
-		word = append(word, quote) // sbatch refuses the line, so this must not pass for a mode
+		word = append(word, quote) // sbatch refuses an open quote, so keep the quote: the word is then no valid mode
 	}
 	endWord()
 	return words

@@ -130,8 +130,8 @@ func (s *stepWorker) next(messages <-chan message, launched <-chan struct{}) eve
 	case m := <-messages:
 		return s.hear(m)
 	case <-allGone:
-		// Under --wait-for-children the step goes on, and Slurm would tell the user
-		// of a child that it does not know.
+		// Under --wait-for-children the step goes on. If we ended now, Slurm would warn
+		// the user about our process, which it does not know.
 		if tasksHaveChildren(s.root) {
 			return otherEvent
 		}
