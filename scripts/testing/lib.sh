@@ -178,6 +178,7 @@ build_released_packages() {
 	[ "$(cat "$build/released-packages/commit" 2>/dev/null)" != $released ] || return 0
 	rm -rf "$build/released-packages"
 	unpack_released "$tree"
+	go -C "$tree" mod vendor # outside a checkout, packages are built as from a source archive
 	make --no-print-directory -s -C "$tree" CPPFLAGS="-I$root/opt/include" deb rpm
 	install -Dm 644 -t "$build/released-packages" "$tree"/build/*.deb "$tree"/build/*.rpm
 	rm -r "$tree"
