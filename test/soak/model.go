@@ -42,7 +42,8 @@ type gpu struct {
 	now    mode   // the driver's, when the judge last looked
 	rest   []mode // for when no step holds it. There are two if the judge cannot know whether a claim was made.
 	claims []*claim
-	due    mode // a reset has postponed this
+	holder *allocation // of the latest claim
+	due    mode        // a reset has postponed this
 	// owed excuses a mode that has not changed. The driver was broken, and nothing has had to repair the GPU since.
 	owed   bool
 	passed []mode // all that it should have had since the judge last looked
@@ -157,7 +158,7 @@ func (a *allocation) hold(g *gpu, c claim) {
 	case len(g.claims) == 0 && a.on.siteDefault() != "" && (g.due == "" || !a.isKept()):
 		g.rest = []mode{a.on.siteDefault()}
 	}
-	g.claims = append(g.claims, &c)
+	g.claims, g.holder = append(g.claims, &c), a
 	if g.due != "" && !a.isKept() {
 		a.on.makeDueChange(g)
 	}
@@ -189,6 +190,9 @@ func (a *allocation) end(hadEpilog bool) {
 	}
 	n.jobs, n.keepers = slices.DeleteFunc(n.jobs, isOurs), slices.DeleteFunc(n.keepers, isOurs)
 	for _, g := range n.gpus {
+		if g.due != "" && g.holder == a && n.broken {
+			g.mayRest(g.now) // from now on, the repair may wait with the reset
+		}
 		if g.due != "" && len(n.keepers) == 0 && hadEpilog {
 			n.makeDueChange(g)
 		}
@@ -204,7 +208,7 @@ func (n *nodeState) reset() {
 		if g.mig || g.leftOut {
 			continue
 		}
-		before, due := g.rest, g.due
+		before, due, staysOwed := g.rest, g.due, false
 		g.rest, g.due = nil, ""
 		for _, kept := range before {
 			target := kept
@@ -213,6 +217,7 @@ func (n *nodeState) reset() {
 			} else if due != "" {
 				target = due
 			}
+			restore := kept
 			if len(g.claims) == 0 && kept.stricterThan(g.now) {
 				kept = g.now // a restore has failed
 			}
@@ -220,9 +225,14 @@ func (n *nodeState) reset() {
 				g.due, n.keepers = target, slices.Clone(n.jobs)
 				target = kept
 			}
+			if g.due != "" && restore != kept && slices.Contains(n.jobs, g.holder) {
+				target, staysOwed = restore, true // a running job's own repair does not wait with the reset
+			}
 			g.mayRest(target)
 		}
-		n.settle(g)
+		if !staysOwed {
+			n.settle(g)
+		}
 	}
 }
 
