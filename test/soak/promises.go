@@ -151,6 +151,8 @@ func (l launch) judge(script mode) (outcomes []outcome) {
 		case !slices.Contains(n.site.allow, req.mode):
 			l.mayUseAll(gpus, false)
 			o.refusal = "does not allow mode"
+		case check != nil && req.source == ofJob && l.holdsAll(gpus, req.mode):
+			o = l.withoutRequest(gpus)
 		case check != nil:
 			o = l.checked(gpus, req, *check)
 		default:
@@ -169,6 +171,13 @@ func (l launch) judge(script mode) (outcomes []outcome) {
 		outcomes = append(outcomes, o)
 	}
 	return outcomes
+}
+
+// holdsAll reports whether the job has claimed each of the GPUs in a mode, and each has that mode.
+func (a *allocation) holdsAll(gpus []*gpu, m mode) bool {
+	isOurs := func(c *claim) bool { return c.of == a && c.mode == m && !c.failed }
+	lacks := func(g *gpu) bool { return !slices.ContainsFunc(g.claims, isOurs) || g.wanted()[0] != m.ofGPU() }
+	return len(gpus) > 0 && !slices.ContainsFunc(gpus, lacks)
 }
 
 func (l launch) mayUseAll(gpus []*gpu, claims bool) {
