@@ -118,7 +118,7 @@ func (n *nodeState) compareReports(st *step, outcomes []outcome, reports []repor
 			for g, now := range r.modes {
 				isOwn := slices.Contains(o.gpus, g)
 				switch {
-				case o.mode != "" && len(outcomes) == 1 && now != o.mode:
+				case o.mode != "" && len(outcomes) == 1 && now != o.mode && (o.among == nil || slices.Contains(o.among, g)):
 					faultf("%s: expected each GPU of %s to be %s; %s was %s", n.name, st.name, o.mode, g, now)
 				case o.gpus != nil && isItsTask && !isOwn:
 					faultf("%s: expected CUDA to give %s only %v; it gave %s", n.name, st.name, o.gpus, g)

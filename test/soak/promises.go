@@ -32,6 +32,7 @@ type outcome struct {
 	either  bool   // they may also run
 	gpus    []*gpu // what CUDA gives the tasks, together; nil if that is not promised
 	mode    mode   // of every GPU that CUDA gives them, if none is changed
+	among   []*gpu // if not nil, mode is promised only for these
 	served  bool   // by an MPS daemon
 }
 
@@ -235,6 +236,9 @@ func (l launch) checked(gpus []*gpu, req request, c check) outcome {
 	lacks := func(g *gpu) bool { return g.mig && req.mode != shared || !g.mig && modes[g] != req.mode }
 	if slices.ContainsFunc(gpus, lacks) {
 		return outcome{refusal: c.reason}
+	}
+	if len(l.list) == 0 {
+		return outcome{mode: req.mode, among: gpus} // CUDA gives it all that it can open
 	}
 	return outcome{mode: req.mode}
 }
