@@ -138,10 +138,11 @@ func (s step) doubtAboutCards() *Reason {
 	const wholeNode = "ask for all of the node's GPUs, or have the site " + setFence
 	present := s.gpus.Count(s.Worker.Usable) + len(s.Worker.Denied)
 	uuids := slices.DeleteFunc(slices.Clone(s.Visible), func(name string) bool { return !strings.HasPrefix(name, "GPU-") })
+	opensSpareCard := !s.dropped && len(s.gpus.Among(s.spare)) > 0
 	switch {
-	case slices.ContainsFunc(s.Worker.Usable, s.Cards.IsSpare) && !s.Slurm.Constrained:
+	case opensSpareCard && !s.Slurm.Constrained:
 		return askSite("the node has a card that is not Slurm's, and no device fence shows which GPUs are this job's", setFence)
-	case slices.ContainsFunc(s.Worker.Usable, s.Cards.IsSpare):
+	case opensSpareCard:
 		return askSite("slurmd gives out a card that gres.conf no longer lists", "restart slurmd")
 	case s.countIsKnown() && present > s.slurmKnows(): // no fence keeps a task from a GPU that Slurm does not know
 		return &Reason{fmt.Sprintf("the node has %d GPUs, but Slurm knows %d", present, s.slurmKnows()), listAllGPUs, listAllGPUs}
@@ -198,7 +199,7 @@ var (
 
 func (s step) decideTask(found found, doubt *Reason) Task {
 	isDefault, mig := s.Ask.Source == FromPartition, found.gpus.WithMIG()
-	byUUID := s.dropped && s.instances() == 0 // Slurm itself names MIG instances by their UUIDs
+	byUUID := s.dropped && s.gpus.Count(s.spare) > 0 && s.instances() == 0 // Slurm itself names MIG instances by their UUIDs
 	switch {
 	case doubt != nil && isDefault:
 		return Task{}

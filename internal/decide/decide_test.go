@@ -160,6 +160,17 @@ func TestSpareCardIsDroppedOnlyBehindAFence(t *testing.T) {
 	}
 }
 
+func TestDeviceFileWithNoGPUBehindItIsNoSpareCard(t *testing.T) {
+	for constrained, opens := range map[bool]fence.Fence{true: may(1, 3), false: all} {
+		facts := Facts{
+			Ask: Ask{Request: shared}, Grant: Grant{List: "1"}, Slurm: withGres("gpu:3"),
+			Cards: fence.Cards{OfSlurm: []int{0, 1, 2}, Complete: true}, Worker: opens, Tasks: tasks(opens),
+		}
+		facts.Slurm.Constrained = constrained
+		assert.Equal(t, "driver, claim [1]", play(facts, Job{}, "0 1 2"), constrained)
+	}
+}
+
 func TestShardBesideASpareCardAlsoGetsItsGPUByUUID(t *testing.T) {
 	facts := Facts{
 		Ask: Ask{Request: shared}, Grant: Grant{List: "2", Shard: true}, Slurm: withGres("gpu:3,shard:6"),

@@ -21,7 +21,8 @@ type step struct {
 	list    string      // the step's own, or else its job's
 	granted []int       // that list
 	gpus    nvidia.GPUs // the driver's
-	dropped bool        // a spare card has been taken out of the fences
+	spare   []int       // the device files that the step can open, and that gres.conf leaves out. Some may have no card.
+	dropped bool        // those have been taken out of the fences
 }
 
 func newStep(f Facts) step {
@@ -38,6 +39,7 @@ func newStep(f Facts) step {
 	if f.Driver != nil {
 		s.gpus = f.Driver.GPUs
 	}
+	s.spare = slices.DeleteFunc(slices.Clone(f.Worker.Usable), func(device int) bool { return !f.Cards.IsSpare(device) })
 	s.dropSpareCards()
 	s.open = fence.Union(s.Tasks)
 	return s
@@ -52,7 +54,7 @@ func (s *step) dropSpareCards() {
 	worker := without(s.Worker)
 	// With too few cards left for Slurm's list, gres.conf has changed since slurmd read it.
 	hasEnough := len(worker.Usable)+s.instances() >= len(s.granted) || slices.Contains(s.Cards.OfSlurm, fence.NoCard)
-	if len(worker.Usable) == len(s.Worker.Usable) || !s.Slurm.Constrained || s.slurmKnows() == 0 || !hasEnough {
+	if len(s.spare) == 0 || !s.Slurm.Constrained || s.slurmKnows() == 0 || !hasEnough {
 		return
 	}
 	s.Worker, s.Tasks, s.dropped = worker, slices.Clone(s.Tasks), true
