@@ -125,10 +125,15 @@ func (n *Node) reset(card nvidia.GPU, running func() []uint32) error {
 			return err
 		}
 		n.log(fmt.Sprintf("reset: %s (%s): stays %s for the jobs that run now, and is %s for later ones", card.UUID, nvidia.Path(card.Device), kept, target))
-		if r.Restore != kept {
-			return nil // the record, if there is one, must not forget the mode to restore
+		if r.Restore == kept {
+			return n.putBack(card.Device, r)
 		}
-		return n.putBack(card.Device, r)
+		// The record, if there is one, keeps the mode to restore. deadClaims takes the GPU's mode from
+		// the claims, and one that has failed names a mode that the GPU never had.
+		for i := range r.Claims {
+			r.Claims[i].Mode = kept
+		}
+		return n.records.store(card.Device, r)
 	}
 	r.Restore = target
 	if err := n.putBack(card.Device, r); err != nil {

@@ -141,6 +141,27 @@ func TestFailedRestoreWaitsWithAResetAndKeepsItsMode(t *testing.T) {
 	}
 }
 
+func TestClaimThatFailedDoesNotEndTheWaitOfARepair(t *testing.T) {
+	h := newHost(t, "default=exclusive", 0)
+	h.slurm.Gres = "gpu"
+	first := h.begin(1, 0)
+	require.NoError(t, first.claim(nvidia.Shared, 0))
+	h.failOn("SetMode", lost)
+	require.NotEmpty(t, first.end())
+	second := h.begin(2, 0)
+	require.Error(t, second.claim(nvidia.Prohibited, 0))
+	second.die()
+	h.driver.Fault = nil
+
+	_, err := h.node().Reset(jobs(3))
+	require.NoError(t, err)
+	require.NoError(t, h.begin(3, 0).claim("", 0))
+	assert.Equal(t, "S", h.modes())
+	h.epilog(3)
+	assert.Equal(t, "E", h.modes())
+	assert.Empty(t, h.leftovers())
+}
+
 func TestJobThatWasRunningAtAResetHasItsOwnFailedRestoreRepaired(t *testing.T) {
 	h := newHost(t, "default=prohibited", 0)
 	_, err := h.node().Reset(jobs(1, 2))
