@@ -21,7 +21,8 @@ func (c *checker) checkReachesConfiglessNodes() {
 	}
 	for _, name := range unsent {
 		// Outside Slurm's own directory, it may be on a file system that the nodes share.
-		if filepath.IsAbs(name) && !strings.HasPrefix(name, c.conf.Folder()+"/") {
+		isInside := strings.HasPrefix(name, c.conf.Folder()+"/") || strings.HasPrefix(followLinks(name), followLinks(c.conf.Folder())+"/")
+		if filepath.IsAbs(name) && !isInside {
 			warn("Slurm does not send %s to configless nodes: see that they have it", name)
 		} else {
 			c.siteFault("Slurm does not send %s, so configless nodes would run without the plugin: move %s into %s/plugstack.conf",
