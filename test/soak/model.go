@@ -44,6 +44,7 @@ type gpu struct {
 	claims []*claim
 	holder *allocation // of the latest claim
 	due    mode        // a reset has postponed this
+	repair mode        // and this repair waits with it
 	// owed excuses a mode that has not changed. The driver was broken, and nothing has had to repair the GPU since.
 	owed   bool
 	passed []mode // all that it should have had since the judge last looked
@@ -158,6 +159,9 @@ func (a *allocation) hold(g *gpu, c claim) {
 	case len(g.claims) == 0 && a.on.siteDefault() != "" && (g.due == "" || !a.isKept()):
 		g.rest = []mode{a.on.siteDefault()}
 	}
+	if g.due != "" {
+		g.mayRest(g.repair)
+	}
 	g.claims, g.holder = append(g.claims, &c), a
 	if g.due != "" && !a.isKept() {
 		a.on.makeDueChange(g)
@@ -210,6 +214,9 @@ func (n *nodeState) reset() {
 		}
 		before, due, staysOwed := g.rest, g.due, false
 		g.rest, g.due = nil, ""
+		if due == "" {
+			g.repair = ""
+		}
 		for _, kept := range before {
 			target := kept
 			if n.siteDefault() != "" {
@@ -219,7 +226,7 @@ func (n *nodeState) reset() {
 			}
 			restore := kept
 			if len(g.claims) == 0 && kept.stricterThan(g.now) {
-				kept = g.now // a restore has failed
+				g.repair, kept = kept, g.now // a restore has failed
 			}
 			if target.stricterThan(kept) && len(n.jobs) > 0 {
 				g.due, n.keepers = target, slices.Clone(n.jobs)
