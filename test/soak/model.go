@@ -139,6 +139,9 @@ func (n *nodeState) makeDueChange(g *gpu) {
 		g.mayRest(g.due) // the change is still due
 		return
 	}
+	if g.owed {
+		g.passed = append(g.passed, g.wanted()...) // the repair may come first
+	}
 	g.rest, g.due = []mode{g.due}, ""
 }
 
