@@ -205,6 +205,13 @@ func TestPromiseSilentControllerChangesNothingAndDrainsNoNode(t *testing.T) {
 	r.OK("scancel " + job)
 }
 
+// On a busy node, the worker may get to read the answer only some time after the program has ended.
+func TestControllersAnswerCountsThoughItsEndComesLate(t *testing.T) {
+	r := rig.Own(t, slurmsDefaults)
+	watchQuestions(r, r.N1, "{ sleep 2 & }")
+	r.Prints("srun -w n1 --exclusive --gpu_cmode=shared cuda-modes", "modes shared shared shared shared")
+}
+
 func TestSecondTerminalIsLetInWhenOneOfItsJobsGPUsIsLost(t *testing.T) {
 	forEachFencing(t, cluster.Options{Plugin: "partition_default=shared:Viz"}, func(t *testing.T, r *rig.Rig) {
 		for name, asks := range map[string]string{"a": "--gpu_cmode=shared", "b": "-p Viz"} {

@@ -9,7 +9,10 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
+
+	"gpu_cmode/internal/timed"
 )
 
 // findProgram finds one of Slurm's. HealthCheckProgram and Prolog run without a PATH.
@@ -36,8 +39,8 @@ func ask(name string, args ...string) (program, output string, err error) {
 	cmd := exec.CommandContext(ctx, program, args...)
 	// An administrator's SQUEUE_PARTITION would hide jobs.
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "SQUEUE_") })
-	cmd.WaitDelay = time.Second
-	text, err := cmd.CombinedOutput()
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	text, err := timed.Start(cmd.CombinedOutput).Wait(ctx) // if a site's wrapper is killed, its child still has the pipe
 	return program, string(text), err
 }
 

@@ -62,8 +62,7 @@ func (w worker) controller(channel socket) controller {
 			cmd.Env = []string{"SLURM_CONF=" + conf}
 		}
 		cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-		cmd.WaitDelay = 100 * time.Millisecond // if a site's wrapper is killed, its child still has the pipe
-		output, err := cmd.Output()
+		output, err := timed.Start(cmd.Output).Wait(ctx) // if a site's wrapper is killed, its child still has the pipe
 		switch {
 		case err != nil && ctx.Err() != nil:
 			return "", errors.New(program + " did not answer in time")
