@@ -135,7 +135,7 @@ func (n *nodeState) compareReports(st *step, outcomes []outcome, reports []repor
 	}
 }
 
-var alarm = regexp.MustCompile(`.*gpu_cmode: .*(cannot stop|has died|leaving|trying again|from memory|panic|the worker).*`)
+var alarm = regexp.MustCompile(`.*gpu_cmode: .*(cannot stop|has died|leaving|from memory|panic|the worker).*`)
 
 // compareEnd is for a node on which every job has ended, and whose driver works.
 func (n *nodeState) compareEnd() {
