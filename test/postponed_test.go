@@ -91,7 +91,7 @@ func TestPromisePostponedChangeAndNotesSurviveAnUpgrade(t *testing.T) {
 		modesBecome(r, "PPSS", "EEEE")
 		plain := allocate(r, "-w n1 --gres gpu:1")
 		r.Admin(r.N1, "/kit/released-gpu-cmode reset")
-		assert.Equal(t, `{"version":1,"mode":"exclusive","index":2}`, r.Admin(r.N1, "cat /run/gpu_cmode/due2"), "as in cmode/testdata")
+		assert.Equal(t, `{"version":1,"index":2}`, r.Admin(r.N1, "cat /run/gpu_cmode/due2"))
 
 		install(r, "gpu_cmode.so")
 		r.Prints("srun --jobid "+job+" cuda-modes; srun --jobid "+plain+" cuda-modes", "modes prohibited", "modes shared")

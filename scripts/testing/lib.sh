@@ -151,7 +151,7 @@ build_kit() {
 }
 
 # The last version that sites may run. Its jobs must run through an upgrade to this one.
-released=b0d0bef
+released=f0dcdc1
 
 # unpack_released FOLDER puts that version's source into FOLDER.
 unpack_released() {

@@ -5,14 +5,19 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"gpu_cmode/test/internal/cluster"
 )
 
 var lacksTheMode = regexp.MustCompile("has no compute modes|MIG is on")
 
 // compareCheck is for an idle node. gpu-cmode check must fail if an ordinary job is refused there, and only then.
 func (r *run) compareCheck(n *nodeState) {
-	r.admin(n.host, "gpu-cmode reset")
-	r.admin(n.host, "gpu-cmode check --node-only")
+	r.adminOfGPUs(n, "gpu-cmode reset")
+	r.adminOfGPUs(n, "gpu-cmode check --node-only")
+	if n.has(isGone) || r.site.notInForce { // check takes cgroup.conf at its word
+		return
+	}
 	check := n.host.Root("gpu-cmode check")
 
 	// Only MIG makes one GPU of a node differ from another. An allocation then takes each in turn, so that the next job gets another.
@@ -36,9 +41,14 @@ func (r *run) compareCheck(n *nodeState) {
 	r.Run("scancel --me")
 	until("those jobs to end", forController, r.Empty)
 
-	isWarning := func(line string) bool { return strings.HasPrefix(line, "gpu_cmode: warning: ") }
-	faults := slices.DeleteFunc(slices.Collect(strings.Lines(check.Err)), isWarning)
+	faults := faultsIn(check)
 	if (refusal != "") != (check.Code != 0) || slices.ContainsFunc(faults, func(line string) bool { return !strings.Contains(line, "refuses a request") }) {
 		faultf("%s: expected gpu-cmode check to agree with an ordinary job, whose refusal is %q; got %s", n.name, refusal, check)
 	}
+}
+
+// faultsIn returns what gpu-cmode has printed, less its warnings.
+func faultsIn(result cluster.Result) []string {
+	isWarning := func(line string) bool { return strings.HasPrefix(line, "gpu_cmode: warning: ") }
+	return slices.DeleteFunc(slices.Collect(strings.Lines(result.Err)), isWarning)
 }

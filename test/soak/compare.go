@@ -35,7 +35,7 @@ func (n *nodeState) compareChanges(users []*allocation, onlyOwners bool) (judged
 			}
 		}
 		switch {
-		case g.leftOut, !isOwn && (!mayRepair || !isRight):
+		case g.leftOut, g.gone, !isOwn && (!mayRepair || !isRight):
 			faultf("%s: expected no change of %s for %s, which does not have it alone; it was made %s", n.name, g, by, now)
 		case !isRight && !onlyOwners:
 			faultf("%s: expected %s to stay %v; for a moment, %s made it %s", n.name, g, g.wanted(), by, now)

@@ -80,7 +80,7 @@ func (s *site) drawJobs(d dice, name string) []*job {
 		j.shape = shard
 	}
 	j.drawGPUs(d)
-	if d.percent(65) {
+	if d.percent(65) && (!s.switches || d.percent(50)) {
 		j.mode, j.route = s.drawMode(d), pick(d, option, option, option, variable)
 		switch {
 		case j.command == "sbatch" && d.percent(35):

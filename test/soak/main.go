@@ -123,7 +123,13 @@ func (r *run) begin() {
 			if c.fast {
 				host.MakeFaster(c.device)
 			}
+			if c.gone {
+				host.RemoveCard(c.device)
+			}
 		}
+	}
+	if r.site.notInForce {
+		r.WriteConstrainDevices()
 	}
 }
 

@@ -30,6 +30,8 @@ type allocation struct {
 	gpus    []*gpu // for a shard job, none
 	daemons []*daemon
 	script  mode // what its batch script got
+
+	ranSince map[*gpu]int // how many entries the driver's log had when the job's first task ran on a GPU
 }
 
 type daemon struct {
@@ -81,7 +83,7 @@ func (g *gpu) String() string { return fmt.Sprint("nvidia", g.device) }
 // at returns the GPUs at positions of Slurm's list. With no fence, CUDA takes them for NVML's indices.
 func (n *nodeState) at(positions []int) (gpus []*gpu) {
 	for _, position := range positions {
-		if n.site.fence {
+		if n.site.fence || n.site.notInForce && len(positions) == len(n.listed) {
 			position = slices.Index(n.cards, n.listed[position])
 		}
 		gpus = append(gpus, n.gpus[position])
@@ -212,7 +214,7 @@ func (a *allocation) end(hadEpilog bool) {
 // reset gives each GPU the default. It postpones that where it would make a GPU stricter while jobs run.
 func (n *nodeState) reset() {
 	for _, g := range n.gpus {
-		if g.mig || g.leftOut {
+		if g.mig || g.leftOut || g.gone {
 			continue
 		}
 		before, due, staysOwed := g.rest, g.due, false

@@ -46,10 +46,16 @@ func (s *site) drawPlan(d dice) (plan []action) {
 	}
 	var running []*job
 	lives, broken := map[*job][]action{}, map[*node]bool{}
+	isReset := map[*node]bool{}
 	eventful := d.percent(50)
 	for len(waiting)+len(running) > 0 {
 		if eventful && d.percent(14) {
 			plan = append(plan, s.drawEvent(d, broken))
+			continue
+		}
+		// The reset comes early: once a job with a request has used a GPU, that GPU has the default anyway.
+		if n := pick(d, s.nodes[:]...); s.switches && !isReset[n] && !broken[n] && slices.ContainsFunc(running, func(j *job) bool { return slices.Contains(j.nodes, n) }) {
+			plan, isReset[n] = append(plan, action{verb: resetNode, node: n}), true
 			continue
 		}
 		var j *job
@@ -104,6 +110,9 @@ func fit(jobs []*job) bool {
 func (s *site) drawEvent(d dice, broken map[*node]bool) action {
 	n := pick(d, s.nodes[:]...)
 	what := pick(d, breakDriver, breakDriver, resetNode, resetNode, restartSlurmd)
+	if what == restartSlurmd && s.notInForce { // a restart would put it in force
+		what = resetNode
+	}
 	if broken[n] {
 		what = repairDriver
 	}

@@ -99,6 +99,10 @@ func (l launch) checkFor(own []*gpu) *check {
 	n, s := l.on, l.on.site
 	var reasons []string
 	ofAll, hasPart := false, !s.fence && len(own) < len(n.listed)
+	byNumbers := !s.fence && !s.notInForce
+	// If each number that CUDA has is the step's, their order does not matter.
+	lacksACard := slices.ContainsFunc(n.gpus, func(g *gpu) bool { return !g.gone && !slices.Contains(own, g) })
+	modelsDiffer := n.has(func(c *card) bool { return !c.gone && c.fast != n.cards[0].fast })
 	for _, row := range []struct {
 		applies bool
 		check
@@ -107,9 +111,10 @@ func (l launch) checkFor(own []*gpu) *check {
 		{len(own) == 0, check{"Slurm gave this step no GPU", true}},
 		{s.shards && len(l.list) == 0, check{"other jobs may share", false}},
 		{s.shards && !s.typed && cluster.Slurm() <= 2311, check{"Type= or Cores=", false}},
-		{!s.fence && n.has(func(c *card) bool { return c.leftOut }), check{"a card that is not Slurm's", true}},
-		{hasPart && n.has(func(c *card) bool { return c.mig }), check{"the node has MIG", true}},
-		{hasPart && n.has(func(c *card) bool { return c.fast != n.cards[0].fast }) && (!s.busOrder || l.step == nil), check{"of different models", true}},
+		{s.notInForce && hasPart && lacksACard, check{"ConstrainDevices=yes is set", true}},
+		{byNumbers && n.has(func(c *card) bool { return c.leftOut }), check{"a card that is not Slurm's", true}},
+		{byNumbers && hasPart && n.has(func(c *card) bool { return c.mig }), check{"the node has MIG", true}},
+		{byNumbers && hasPart && lacksACard && modelsDiffer && (!s.busOrder || l.step == nil), check{"of different models", true}},
 	} {
 		if row.applies {
 			reasons, ofAll = append(reasons, row.reason), ofAll || row.ofAll
@@ -139,7 +144,7 @@ func (l launch) judge(script mode) (outcomes []outcome) {
 	}
 	groups := [][]*gpu{own}
 	isBound := l.job.shape == perTask && n.site.fence && l.step.tasks > 1 // each task has one GPU
-	if isBound && (!l.getsOneDaemon(req, script) || slices.ContainsFunc(own, func(g *gpu) bool { return g.mig })) {
+	if isBound && (!l.getsOneDaemon(req, script) || slices.ContainsFunc(own, func(g *gpu) bool { return g.mig || g.gone })) {
 		groups = slices.Collect(slices.Chunk(own, 1))
 	}
 
@@ -150,8 +155,11 @@ func (l launch) judge(script mode) (outcomes []outcome) {
 		case req.mode == "", len(n.canOpen(gpus)) == 0, len(own) == 0 && req.source != typed, check != nil && req.source == ofPartition:
 			o = l.withoutRequest(gpus)
 		case !slices.Contains(n.site.allow, req.mode):
-			l.mayUseAll(gpus, false)
+			l.mayUseAll(gpus)
 			o.refusal = "does not allow mode"
+		case hasGone(gpus) && (check == nil || !check.ofAll):
+			l.mayUseAll(gpus)
+			o.refusal = "the driver lists (no such GPU|only)"
 		case check != nil && req.source == ofJob && l.holdsAll(gpus, req.mode):
 			o = l.withoutRequest(gpus)
 		case check != nil:
@@ -174,6 +182,8 @@ func (l launch) judge(script mode) (outcomes []outcome) {
 	return outcomes
 }
 
+func hasGone(gpus []*gpu) bool { return slices.ContainsFunc(gpus, func(g *gpu) bool { return g.gone }) }
+
 // holdsAll reports whether the job has claimed each of the GPUs in a mode, and each has that mode.
 func (a *allocation) holdsAll(gpus []*gpu, m mode) bool {
 	isOurs := func(c *claim) bool { return c.of == a && c.mode == m && !c.failed }
@@ -181,9 +191,9 @@ func (a *allocation) holdsAll(gpus []*gpu, m mode) bool {
 	return len(gpus) > 0 && !slices.ContainsFunc(gpus, lacks)
 }
 
-func (l launch) mayUseAll(gpus []*gpu, claims bool) {
+func (l launch) mayUseAll(gpus []*gpu) {
 	for _, g := range gpus {
-		l.mayUse(g, claims)
+		l.mayUse(g, false)
 	}
 }
 
@@ -230,7 +240,7 @@ func (l launch) checked(gpus []*gpu, req request, c check) outcome {
 		l.use(g)
 	}
 	if c.ofAll {
-		gpus = l.on.canOpen(gpus)
+		gpus = slices.DeleteFunc(l.on.canOpen(gpus), func(g *gpu) bool { return g.gone })
 	}
 	modes := l.on.look() // after the repair
 	lacks := func(g *gpu) bool { return g.mig && req.mode != shared || !g.mig && modes[g] != req.mode }
@@ -247,7 +257,7 @@ func (l launch) checked(gpus []*gpu, req request, c check) outcome {
 func (l launch) claim(gpus []*gpu, req request, rank rank) outcome {
 	whole := slices.DeleteFunc(slices.Clone(gpus), func(g *gpu) bool { return g.mig })
 	if len(whole) < len(gpus) && req.mode != shared && req.source != ofPartition {
-		l.mayUseAll(whole, false)
+		l.mayUseAll(whole)
 		return outcome{refusal: "MIG"}
 	}
 	conflict := l.conflict(whole, req.mode, rank)
@@ -298,8 +308,8 @@ func (l launch) startJob() {
 	if n.site.prologFlags != "contain" {
 		return
 	}
-	l.mayUseAll(l.gpus, false)
-	if len(l.gpus) == 0 || n.site.shards || !slices.Contains(n.site.allow, req.mode) || l.checkFor(l.gpus) != nil {
+	l.mayUseAll(l.gpus)
+	if len(l.gpus) == 0 || hasGone(l.gpus) || n.site.shards || !slices.Contains(n.site.allow, req.mode) || l.checkFor(l.gpus) != nil {
 		return
 	}
 	rank := jobWide

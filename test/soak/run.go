@@ -44,6 +44,19 @@ func (r *run) admin(host *cluster.Host, command string) {
 	}
 }
 
+// adminOfGPUs runs a command that must fail on a node that has lost a card, for that reason alone.
+func (r *run) adminOfGPUs(n *nodeState, command string) {
+	if !n.has(isGone) {
+		r.admin(n.host, command)
+		return
+	}
+	r.note("%s# %s", n.name, command)
+	result := n.host.Root(command)
+	if faults := faultsIn(result); result.Code != 1 || len(faults) != 1 || !strings.Contains(faults[0], "but the driver has") {
+		faultf("expected %q to fail for the card that has gone; got %s", command, result)
+	}
+}
+
 func (r *run) do(a action) {
 	r.users = nil
 	for _, n := range r.nodes {
@@ -68,7 +81,7 @@ func (r *run) do(a action) {
 		r.note("%s: the driver refuses changes: %v", n.name, n.broken)
 		n.host.Faults(map[bool]string{true: "nvmlDeviceSetComputeMode -1 error 999"}[n.broken], n.slow)
 	case resetNode:
-		r.admin(n.host, "gpu-cmode reset")
+		r.adminOfGPUs(n, "gpu-cmode reset")
 		n.reset()
 	case restartSlurmd:
 		r.note("%s: slurmd restarts", n.name)
@@ -79,6 +92,7 @@ func (r *run) do(a action) {
 
 func (r *run) compare(wasHarmed bool) {
 	for _, n := range r.site.nodes {
+		r.nodes[n].compareStrictness(r.users)
 		r.nodes[n].judged = r.nodes[n].compareChanges(r.users, wasHarmed)
 		r.nodes[n].compareModes()
 	}
@@ -249,7 +263,9 @@ func (r *run) judge(st *step) {
 		outcomes, refusals := l.judge(state.on[st.job.nodes[0]].script), r.refusals(st, n)
 		on.compareChanges(r.users, true) // first, since it is the worst fault
 		on.compareRefusals(st, outcomes, refusals)
-		on.compareReports(st, outcomes, on.reports(r.lines(st.name+".reports"), "up"))
+		reports := on.reports(r.lines(st.name+".reports"), "up")
+		on.compareReports(st, outcomes, reports)
+		l.noteTasks(reports)
 		if st.isScript() && (outcomes[0].gpus != nil || outcomes[0].mode != "") {
 			l.script = l.request().mode
 		}

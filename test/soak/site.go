@@ -12,6 +12,9 @@ import (
 // site is what an administrator has set up.
 type site struct {
 	fence       bool
+	notInForce  bool // cgroup.conf has got ConstrainDevices=yes since slurmd started
+	autoDetect  bool // gres.conf has AutoDetect=nvidia beside File=
+	switches    bool // it is changing to a stricter default, with gpu-cmode reset under running jobs
 	prologFlags string
 	proctrack   string
 	shards      bool
@@ -40,6 +43,7 @@ type card struct {
 	kind      string // its Type=
 	fast, mig bool
 	leftOut   bool // of gres.conf
+	gone      bool // from the driver's list. Its file stays, and it comes last in cards.
 }
 
 func drawSite(d dice) *site {
@@ -60,6 +64,11 @@ func drawSite(d dice) *site {
 	if s.siteDefault != "" && d.percent(60) { // else the site has not yet run gpu-cmode reset
 		s.firstMode = s.siteDefault
 	}
+	s.notInForce = !s.fence && d.percent(15) && cluster.DelaysCgroupConf()
+	s.autoDetect = d.percent(25) && cluster.Slurm() >= 2411
+	if s.switches = d.percent(25); s.switches {
+		s.firstMode, s.siteDefault, s.shards = shared, pick(d, exclusive, exclusive, prohibited), false
+	}
 	if s.setsAllow = d.percent(45); s.setsAllow {
 		all := []mode{shared, exclusive, prohibited, mps}
 		s.allow = pick(d, all, all, all, []mode{shared, mps}, []mode{shared, exclusive}, []mode{exclusive})
@@ -74,6 +83,7 @@ func drawSite(d dice) *site {
 func (s *site) drawNodes(d dice) {
 	twoTypes, twoModels, scrambled := d.percent(35), d.percent(15), d.percent(30)
 	leftOut, mig := d.percent(12), d.percent(10)
+	losesCard := !mig && d.percent(15)
 	s.typed = twoTypes || d.percent(40)
 	count := pick(d, 2, 3, 4, 4, 4, 4)
 	for i := range s.nodes {
@@ -101,6 +111,9 @@ func (s *site) drawNodes(d dice) {
 		if scrambled {
 			d.Shuffle(count, func(a, b int) { n.listed[a], n.listed[b] = n.listed[b], n.listed[a] })
 		}
+		if s.autoDetect { // Slurm then sorts them
+			slices.SortFunc(n.listed, func(a, b *card) int { return a.device - b.device })
+		}
 		ofFirstType := d.IntN(count + 1)
 		if d.percent(80) {
 			ofFirstType = (count + 1) / 2
@@ -118,8 +131,15 @@ func (s *site) drawNodes(d dice) {
 		if mig && d.percent(70) {
 			pick(d, n.listed...).mig = true
 		}
+		if losesCard && count > 1 && d.percent(70) {
+			lost := pick(d, n.listed...)
+			lost.gone = true
+			n.cards = append(slices.DeleteFunc(n.cards, isGone), lost)
+		}
 	}
 }
+
+func isGone(c *card) bool { return c.gone }
 
 // count returns how many GPUs of a type Slurm has on the node, or of any.
 func (n *node) count(kind string) (count int) {
@@ -154,6 +174,9 @@ func (s *site) cardsOf(n *node) (cards cluster.Cards) {
 }
 
 func (s *site) gresConf() (text string) {
+	if s.autoDetect {
+		text = "AutoDetect=nvidia\n"
+	}
 	for _, n := range s.nodes {
 		for _, c := range n.listed {
 			text += fmt.Sprintf("NodeName=%s Name=gpu File=/dev/nvidia%d", n.name, c.device)
@@ -207,14 +230,25 @@ func (s *site) String() string {
 	for _, n := range s.nodes {
 		text += fmt.Sprintf("NodeName=%s Gres=%s\n", n.name, s.cardsOf(n).Gres)
 	}
-	text += fmt.Sprintf("\ncgroup.conf:\nConstrainDevices=%v\n\ngres.conf:\n%s\nplugstack.conf:\n%s\n", s.fence, s.gresConf(), s.plugstack())
+	text += fmt.Sprintf("\ncgroup.conf:\nConstrainDevices=%v\n", s.fence)
+	if s.notInForce {
+		text += "ConstrainDevices=yes, added after slurmd's start\n"
+	}
+	text += fmt.Sprintf("\ngres.conf:\n%s\nplugstack.conf:\n%s\n", s.gresConf(), s.plugstack())
 	text += fmt.Sprintf("The cards, in NVML's order; all begin %s:\n", s.firstMode)
 	for _, n := range s.nodes {
 		text += n.name + ":"
 		for _, c := range n.cards {
-			text += fmt.Sprint(" nvidia", c.device, map[bool]string{true: "(faster)"}[c.fast], map[bool]string{true: "(MIG)"}[c.mig])
+			text += fmt.Sprint(" nvidia", c.device, when(c.fast, "(faster)"), when(c.mig, "(MIG)"), when(c.gone, "(gone)"))
 		}
 		text += "\n"
 	}
 	return text
+}
+
+func when(condition bool, text string) string {
+	if condition {
+		return text
+	}
+	return ""
 }

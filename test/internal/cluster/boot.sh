@@ -51,6 +51,18 @@ while read -r minor _; do
 	mknod -m 666 "dev/nvidia$minor" c $major "$minor"
 done <driver/gpus
 
+# What AutoDetect=nvidia reads.
+if grep -q AutoDetect=nvidia cluster/etc/gres.conf; then
+	mount -t tmpfs -o mode=755 driver proc/driver
+	mount -t tmpfs -o mode=755 drivers sys/bus/pci/drivers
+	while read -r minor uuid _; do
+		address=0000:0$minor:00.0
+		mkdir -p "proc/driver/nvidia/gpus/$address" "sys/bus/pci/drivers/nvidia/$address"
+		printf 'Model: Stand-in GPU\nGPU UUID: %s\nDevice Minor: %s\n' "$uuid" "$minor" >"proc/driver/nvidia/gpus/$address/information"
+		cp sys/devices/system/cpu/online "sys/bus/pci/drivers/nvidia/$address/local_cpulist"
+	done <driver/gpus
+fi
+
 if [ -e "$1/cgroup.controllers" ]; then
 	mount -t cgroup2 cgroup sys/fs/cgroup
 	mkdir sys/fs/cgroup/{init.scope,system.slice}

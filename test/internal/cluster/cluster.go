@@ -164,6 +164,15 @@ func (h *Host) RestartSlurmd() error {
 // Etc writes a file in /etc/slurm, which all hosts share.
 func (c *Cluster) Etc(name, text string) { writeFile(c.dir+"/etc/"+name, text, 0o644) }
 
+// WriteConstrainDevices adds ConstrainDevices=yes to cgroup.conf. If DelaysCgroupConf, it is not in force until slurmd restarts.
+func (c *Cluster) WriteConstrainDevices() {
+	c.Etc("cgroup.conf", c.Options.cgroupConf()+"\nConstrainDevices=yes\n")
+}
+
+// DelaysCgroupConf reports whether this Slurm is known to follow a change of cgroup.conf only after
+// a restart of slurmd. On 26.05, the next step follows it.
+func DelaysCgroupConf() bool { return Slurm() == 2205 }
+
 // Command puts a script on every host's PATH.
 func (c *Cluster) Command(name, script string) { writeFile(c.dir+"/bin/"+name, script, 0o755) }
 

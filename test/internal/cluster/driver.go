@@ -84,6 +84,13 @@ func (h *Host) OpenGPUs() (devices []int) {
 // ListFencedGPUs makes a fenced GPU keep its index and answer NO_PERMISSION.
 func (h *Host) ListFencedGPUs() { writeFile(h.driverFile("listed"), "", 0o644) }
 
+// RemoveCard takes a card out of the driver's list, as a reload of the driver can. Its device file stays.
+func (h *Host) RemoveCard(device int) {
+	cards := h.cluster.Options.cardsOf(h.Name)
+	cards.Devices = slices.DeleteFunc(slices.Clone(cards.Devices), func(other int) bool { return other == device })
+	writeFile(h.driverFile("gpus"), cards.list(h.Name), 0o644)
+}
+
 // MakeFaster makes a GPU another model, which CUDA numbers first.
 func (h *Host) MakeFaster(device int) {
 	writeFile(h.driverFile(fmt.Sprint("fast.", device)), "", 0o644)

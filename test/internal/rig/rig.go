@@ -111,7 +111,7 @@ func (r *Rig) checkNothingIsLeft() {
 		r.t.Errorf("nodes are not idle: %s", r.Login.Root("sinfo -R").Out)
 	}
 	for _, node := range r.Nodes() {
-		assert.Equal(r.t, strings.Repeat("E", len(r.Options.Devices)), node.Modes(), "modes left on "+node.Name)
+		assert.Equal(r.t, strings.Repeat("E", len(node.Modes())), node.Modes(), "modes left on "+node.Name)
 		assert.Empty(r.t, node.Leftovers())
 		assert.Empty(r.t, node.Stragglers(), "from 25.05, Slurm would have waited for these and drained "+node.Name)
 	}
