@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/inventory"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
@@ -47,8 +47,7 @@ func (n *Node) CheckState() error {
 	if err := n.dir.Check(); err != nil {
 		return err
 	}
-	files, _ := fence.ListFiles(n.root)
-	if err := n.dir.CheckRoom(len(files.Devices)); err != nil {
+	if err := n.dir.CheckRoom(len(n.cards().Files.Devices)); err != nil {
 		return err
 	}
 	return n.daemons.CheckRecords(n.dir.Steps()...)
@@ -56,11 +55,11 @@ func (n *Node) CheckState() error {
 
 // Status reports every GPU in device order, with its holders from the innermost out. It
 // changes nothing.
-func (n *Node) Status() ([]Status, error) {
+func (n *Node) Status(node inventory.Inventory) ([]Status, error) {
 	if err := n.dir.Check(); err != nil {
 		return nil, err
 	}
-	return n.eachGPU(n.status)
+	return n.eachGPU(node, n.status)
 }
 
 // status meets what a launch would: the GPU's lock, its record, the driver and its daemons.
@@ -96,7 +95,7 @@ func (n *Node) recordedStatus(card nvidia.GPU) (s Status) {
 	if !void {
 		void, s.Fault = r.isVoid(card, live)
 	}
-	switch s.Spare = n.isSpare(card.Device); {
+	switch s.Spare = n.cards().IsUnmanaged(card.Device); {
 	case card.MIG, void && s.Spare:
 	case void:
 		s.Expected = n.settings.Default.Or("")
@@ -116,15 +115,15 @@ func (n *Node) recordedStatus(card nvidia.GPU) (s Status) {
 // Reset puts every GPU into the mode of its live claims, or else into the site's default.
 // With default=previous it leaves alone a GPU that has no record. Of its results only GPU,
 // Path, Spare and Fault say anything. It calls running only if it would make a GPU stricter.
-func (n *Node) Reset(running func() []uint32) ([]Status, error) {
+func (n *Node) Reset(node inventory.Inventory, running func() []uint32) ([]Status, error) {
 	if err := n.dir.Create(); err != nil && !errors.Is(err, unix.ENOSPC) {
 		return nil, err
 	}
 	defer n.sweep()
 	running = sync.OnceValue(running)
 	failures := n.daemons.Repair(n.steps.ended())
-	gpus, err := n.eachGPU(func(card nvidia.GPU) Status {
-		return Status{Spare: n.isSpare(card.Device), Fault: n.reset(card, running)}
+	gpus, err := n.eachGPU(node, func(card nvidia.GPU) Status {
+		return Status{Spare: n.cards().IsUnmanaged(card.Device), Fault: n.reset(card, running)}
 	})
 	n.forgetJobsIfNothingIsDue()
 	return gpus, cmp.Or(err, errors.Join(failures...))
@@ -160,15 +159,13 @@ func (n *Node) Repair() (failures []error) {
 	return append(failures, n.startRestoring(gpus)(ctx)...)
 }
 
-// eachGPU lists the GPUs, and calls work for each, which may hang. They do not wait for one another.
-func (n *Node) eachGPU(work func(nvidia.GPU) Status) ([]Status, error) {
-	ctx, stop := n.limits.full.start()
-	defer stop()
-	gpus, err := n.cards.list(ctx)
-	if err != nil {
-		return nil, err
+// eachGPU calls work for each GPU, which may hang. They do not wait for one another.
+func (n *Node) eachGPU(node inventory.Inventory, work func(nvidia.GPU) Status) ([]Status, error) {
+	gpus := node.GPUs
+	if node.DriverErr != nil {
+		return nil, node.DriverErr
 	}
-	ctx, stop = n.limits.full.start()
+	ctx, stop := n.limits.full.start()
 	defer stop()
 	var all []Status
 	calls := map[nvidia.GPU]*timed.Call[Status]{}

@@ -24,7 +24,7 @@ func TestResetGivesEachGPUItsHoldersModeOrTheDefault(t *testing.T) {
 		h.driver.Poke(2, nvidia.Prohibited)
 		h.driver.Poke(3, nvidia.Prohibited)
 
-		gpus, err := h.node().Reset(jobs())
+		gpus, err := h.reset(jobs())
 		require.NoError(t, err)
 		assert.Len(t, gpus, 4)
 		assert.Equal(t, want, h.modes(), args)
@@ -38,7 +38,7 @@ func TestResetFailsOnlyForTheGPUThatIsInTrouble(t *testing.T) {
 		for _, fault := range []func() error{lost, hang} {
 			h := newHost(t, "timeout=1 default=shared", 0, 1)
 			h.failOn(method, fault)
-			gpus, err := h.node().Reset(jobs())
+			gpus, err := h.reset(jobs())
 			require.NoError(t, err)
 			assert.Error(t, gpus[0].Fault)
 			assert.NoError(t, gpus[1].Fault)

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"slices"
 
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/inventory"
 	"gpu_cmode/internal/nvidia"
 )
 
@@ -41,17 +41,13 @@ func (n *Node) dropIfVoid(r *record, card nvidia.GPU) (bool, error) {
 }
 
 // likelyIndex guesses, without the driver, a GPU's index in a process that has this fence.
-func likelyIndex(own fence.Fence, device int, r *record) int {
-	if r.Index != nil && !own.Exists() {
+func likelyIndex(own inventory.Access, device int, r *record) int {
+	if r.Index != nil && !own.IsRestricted() {
 		return *r.Index
 	}
 	return slices.Index(own.Usable, device)
 }
 
 func (n *Node) guessIndex(device int, r *record) int {
-	if index, seen := n.cards.indices.Load(device); seen {
-		return index.(int)
-	}
-	files, _ := fence.ListFiles(n.root) // without them, the guess is 0
-	return max(likelyIndex(n.ownFence(files), device, r), 0)
+	return max(likelyIndex(n.cards().Own, device, r), 0)
 }

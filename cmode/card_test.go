@@ -47,7 +47,7 @@ func TestVoidRecordIsDroppedAndTheCardThereGetsTheDefault(t *testing.T) {
 		assert.Empty(t, h.leftovers(), name)
 
 		h = repaired(t, c.args, c.change)
-		gpus, err := h.node().Reset(jobs())
+		gpus, err := h.reset(jobs())
 		assert.NoError(t, errors.Join(err, gpus[0].Fault), name)
 		assert.Empty(t, h.leftovers(), name)
 	}

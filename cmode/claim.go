@@ -41,7 +41,7 @@ func (n *Node) claimGPUs(l launch, g group, daemons mps.Holds, workingOn func(su
 		gpus[i].daemon = daemons.On(device)
 	}
 	at, conflict := admit(ours, gpus, g.overlaps)
-	if l.Firmness != decide.MustBeMet {
+	if l.Priority != decide.Required {
 		ours.Weak, ours.MPS = true, ours.MPS && conflict == nil
 	} else if conflict != nil {
 		workingOn(nvidia.Path(devices[at]))
@@ -100,7 +100,7 @@ func (n *Node) loadOrBegin(gpu nvidia.GPU, l launch) (*record, error) {
 	if n.dues.has(gpu.Device) && !n.dues.waitFor(l.step.Job) {
 		r.Restore = n.settings.Default.Or(r.Restore)
 	}
-	if l.Unfenced {
+	if !l.worker.IsRestricted() {
 		r.Index = &gpu.Index
 	}
 	return r, nil
@@ -120,7 +120,7 @@ func (n *Node) jobHolds(l launch, task decide.Task) bool {
 			held++
 		}
 	}
-	return held > 0 && held >= min(len(task.Usable), len(l.Granted())) && n.dir.Check() == nil
+	return held > 0 && held >= min(len(task.Usable), len(l.Numbers())) && n.dir.Check() == nil
 }
 
 // verifyUnchanged handles GPUs that we may not change. They must be in the mode already.

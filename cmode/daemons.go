@@ -38,8 +38,8 @@ func (n *Node) withOneDaemon(groups []group, step Step, gpus nvidia.GPUs) []grou
 // holdDaemon has the first task of a group join the job's daemon, or start one. The GPUs are exclusive by now.
 func (n *Node) holdDaemon(ctx context.Context, l launch, g group) (*mps.Daemon, string, error) {
 	folder, _ := l.folder() // the claim has made it
-	wanted := mps.New(n.dir.Step(folder), l.step.Job, g.gpus, l.Unfenced)
-	wanted.Named = len(g.gpus) == len(l.Granted())
+	wanted := mps.New(n.dir.Step(folder), l.step.Job, g.gpus, l.NoDeviceCgroup)
+	wanted.Named = len(g.gpus) == len(l.Numbers())
 	held, err := l.tasks.StartDaemon(g.tasks[0], wanted, timed.Left(ctx))
 	if err != nil {
 		return nil, "", err
@@ -51,13 +51,13 @@ func (n *Node) holdDaemon(ctx context.Context, l launch, g group) (*mps.Daemon, 
 // offerJobsDaemon gives the job's daemon to tasks that have no request of their own. A GPU with a daemon
 // is exclusive, so their programs could not use that GPU in any other way.
 func (n *Node) offerJobsDaemon(results []Result, l launch, inherited string) {
-	if l.Firmness == decide.MustBeMet && l.Asks() || inherited != "" && !mps.IsOurs(inherited) {
+	if l.Priority == decide.Required && l.Asks() || inherited != "" && !mps.IsOurs(inherited) {
 		return
 	}
 	daemons, _ := n.daemons.Of(l.step.Job, l.worker.Usable) // the end of the step that holds it reports that
 	for i, task := range l.Tasks {
 		if results[i].Client == nil && results[i].Err == nil {
-			results[i].Client, results[i].Notice = daemons.Pick(task.Usable, l.Granted(), inherited)
+			results[i].Client, results[i].Notice = daemons.Pick(task.Usable, len(l.Numbers()), l.Includes, inherited)
 		}
 	}
 }

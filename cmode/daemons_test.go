@@ -28,7 +28,7 @@ func (s *step) startMPS() (*cmode.Node, error) {
 }
 
 func (h *host) status() cmode.Status {
-	gpus, err := h.node().Status()
+	gpus, err := h.statuses()
 	require.NoError(h.t, err)
 	return gpus[0]
 }

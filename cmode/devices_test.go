@@ -21,7 +21,7 @@ func TestStepTrustsOnlyTheListThatSlurmOverwrites(t *testing.T) {
 		0: "SLURM_STEP_GPUS", cmode.BatchStep: "SLURM_JOB_GPUS", cmode.InteractiveStep: "SLURM_JOB_GPUS",
 	} {
 		for _, name := range []string{"SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES"} {
-			assert.Equal(t, name == trusted, cmode.Step{ID: id}.Grant(map[string]string{name: "0"}).List != "", "step %x, %s", id, name)
+			assert.Equal(t, name == trusted, cmode.Step{ID: id}.Grant(map[string]string{name: "0"}).Assigned != "", "step %x, %s", id, name)
 		}
 	}
 }
@@ -37,7 +37,7 @@ func TestWhichGPUsAreTheTasks(t *testing.T) {
 		"the whole node":               {nil, "0,1,2,3", "SSSS", ""},
 		"no fence: NVML's indices":     {nil, "3,0", "SEES", ""},
 		"no fence, and no such index":  {nil, "0,4", "EEEE", "the driver lists only 4 GPUs"},
-		"a GPU missing from gres.conf": {[]int{0, 5}, "0", "EEEE", "gres.conf must list every GPU"},
+		"a GPU missing from gres.conf": {[]int{0, 5}, "0", "EEEE", "but Slurm gave it"},
 		"everything fenced off":        {[]int{9}, "0", "EEEE", "can use no /dev/nvidiaN"},
 		"a list that repeats":          {[]int{0, 5}, "0,0", "EEEE", `cannot read Slurm's list of GPUs, "0,0"`},
 	} {
@@ -63,7 +63,7 @@ func TestGPUThatSlurmLeftOutIsFoundAmongMIGInstancesToo(t *testing.T) {
 	defer s.die()
 	grant := s.Grant(map[string]string{"SLURM_STEP_GPUS": "0,1", "CUDA_VISIBLE_DEVICES": "MIG-a,MIG-b"})
 	_, err := s.ask(h.node(0, 2), grant, nvidia.Shared)
-	assert.ErrorContains(t, err, "gres.conf must list every GPU")
+	assert.ErrorContains(t, err, "but Slurm gave it")
 	assert.Equal(t, "EEE", h.modes())
 }
 

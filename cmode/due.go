@@ -104,7 +104,7 @@ func (n *Node) reset(card nvidia.GPU, running func() []uint32) error {
 		return err
 	}
 	site := n.settings.Default
-	if n.isSpare(card.Device) {
+	if n.cards().IsUnmanaged(card.Device) {
 		site = config.Previous // all that is left to do there is to undo a change of our own
 	}
 	if r == nil && (card.MIG || site == config.Previous) {
@@ -144,7 +144,7 @@ func (n *Node) reset(card nvidia.GPU, running func() []uint32) error {
 
 // makeDueChange makes a postponed reset. The caller knows that no job from before the reset uses this GPU.
 func (n *Node) makeDueChange(device int, due dueChange) error {
-	card, err := n.cards.at(device, n.guessIndex(device, &record{Index: &due.Index}))
+	card, err := n.lookup.At(device, n.guessIndex(device, &record{Index: &due.Index}))
 	if err != nil {
 		return err
 	}

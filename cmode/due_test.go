@@ -23,7 +23,7 @@ func switched(t *testing.T, before func(*host)) *host {
 	h.driver.Poke(1, nvidia.Shared)
 	before(h)
 	h.settings.Default = "exclusive"
-	gpus, err := h.node().Reset(jobs(1, 2))
+	gpus, err := h.reset(jobs(1, 2))
 	require.NoError(t, errors.Join(err, gpus[0].Fault, gpus[1].Fault))
 	return h
 }
@@ -69,7 +69,7 @@ func TestLaterResetReplacesWhatIsDue(t *testing.T) {
 	for site, want := range map[config.Default]string{"shared": "SS", "previous": "SS", "prohibited": "PP"} {
 		h := switched(t, func(*host) {})
 		h.settings.Default = site
-		_, err := h.node().Reset(jobs())
+		_, err := h.reset(jobs())
 		require.NoError(t, err)
 		assert.Equal(t, want, h.modes(), site)
 		assert.Empty(t, h.leftovers(), site)
@@ -97,7 +97,7 @@ func TestResetChangesAtOnceOnlyWhatNoRunningJobCouldMiss(t *testing.T) {
 		require.NoError(t, s.claim(c.left, 0))
 		s.die()
 		h.settings.Default = config.Default(c.site)
-		_, err := h.node().Reset(jobs(2))
+		_, err := h.reset(jobs(2))
 		require.NoError(t, err)
 		assert.Equal(t, c.want, h.driver.Peek(0), c)
 		h.epilog(2)
@@ -125,7 +125,7 @@ func TestFailedRestoreWaitsWithAResetAndKeepsItsMode(t *testing.T) {
 		require.NoError(t, failed.claim(nvidia.Shared, 0))
 		failed.die()
 		for range 2 {
-			_, err := h.node().Reset(jobs(2))
+			_, err := h.reset(jobs(2))
 			require.NoError(t, err)
 		}
 		require.NoError(t, h.begin(2, 0).claim("", 0))
@@ -153,7 +153,7 @@ func TestClaimThatFailedDoesNotEndTheWaitOfARepair(t *testing.T) {
 	second.die()
 	h.driver.Fault = nil
 
-	_, err := h.node().Reset(jobs(3))
+	_, err := h.reset(jobs(3))
 	require.NoError(t, err)
 	require.NoError(t, h.begin(3, 0).claim("", 0))
 	assert.Equal(t, "S", h.modes())
@@ -164,7 +164,7 @@ func TestClaimThatFailedDoesNotEndTheWaitOfARepair(t *testing.T) {
 
 func TestJobThatWasRunningAtAResetHasItsOwnFailedRestoreRepaired(t *testing.T) {
 	h := newHost(t, "default=prohibited", 0)
-	_, err := h.node().Reset(jobs(1, 2))
+	_, err := h.reset(jobs(1, 2))
 	require.NoError(t, err)
 	s := h.begin(1, 0)
 	require.NoError(t, s.claim(nvidia.Shared, 0))

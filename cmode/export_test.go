@@ -1,6 +1,9 @@
 package cmode
 
-import "gpu_cmode/internal/rundir"
+import (
+	"gpu_cmode/internal/inventory"
+	"gpu_cmode/internal/rundir"
+)
 
 // What the tests need beyond the exported names. They are in package cmode_test, since the
 // mock imports this one.
@@ -12,10 +15,17 @@ const (
 )
 
 // SetAccess stands in for the device fence.
-func (n *Node) SetAccess(access func(path string, mode uint32) error) { n.access = access }
+func (n *Node) SetAccess(access func(path string) error) {
+	n.probe = func(_ string, paths []string) (answer inventory.Answer) {
+		for _, path := range paths {
+			answer = append(answer, access(path))
+		}
+		return answer
+	}
+}
 
 // Probe answers for a task that has this process's fence.
-func (n *Node) Probe(paths []string) []error { return n.probe(paths) }
+func (n *Node) Probe(paths []string) []error { return n.probe(n.root, paths) }
 
 // BeforeWrite has guard run before each change of a file. An error from it prevents the change.
 func (n *Node) BeforeWrite(guard func(path string) error) {

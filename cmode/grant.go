@@ -20,14 +20,14 @@ type Grant struct {
 // Grant reads the step's grant from its environment. Its list comes only from the variable that Slurm overwrites in this kind of step.
 func (s Step) Grant(env map[string]string) Grant {
 	grant := decide.Grant{
-		List:     env["SLURM_JOB_GPUS"],
+		Assigned: env["SLURM_JOB_GPUS"],
 		Visible:  strings.FieldsFunc(env["CUDA_VISIBLE_DEVICES"], func(c rune) bool { return c == ',' }),
 		BusOrder: env["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID",
 		Shard:    env[decide.ShardVar] != "",
 		MPSShare: env[decide.MPSShareVar] != "",
 	}
 	if s.depth() == numberedDepth {
-		grant.List = env["SLURM_STEP_GPUS"]
+		grant.Assigned = env["SLURM_STEP_GPUS"]
 	}
 	return Grant{Grant: grant, pipes: env[mps.PipesVar]}
 }

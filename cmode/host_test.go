@@ -17,7 +17,7 @@ import (
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/decide"
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/inventory"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/slurmconf"
@@ -67,7 +67,7 @@ func (h *host) node(usable ...int) *cmode.Node {
 		defer h.mu.Unlock()
 		h.log = append(h.log, line)
 	})
-	node.SetAccess(func(path string, _ uint32) error {
+	node.SetAccess(func(path string) error {
 		if len(usable) > 0 && !slices.Contains(usable, numberIn(path, "nvidia")) {
 			return unix.EPERM
 		}
@@ -80,6 +80,17 @@ func (h *host) node(usable ...int) *cmode.Node {
 		return h.guard(path)
 	})
 	return node
+}
+
+// statuses and reset are the commands of those names.
+func (h *host) statuses() ([]cmode.Status, error) {
+	node := h.node()
+	return node.Status(node.Inventory())
+}
+
+func (h *host) reset(running func() []uint32) ([]cmode.Status, error) {
+	node := h.node()
+	return node.Reset(node.Inventory(), running)
 }
 
 // numberIn returns the N of a path that ends in prefix+N, or -1.
@@ -160,9 +171,9 @@ type tasks struct {
 	worker *cmode.Node
 }
 
-func (t tasks) Probe(paths []string) (answers []fence.Answer) {
+func (t tasks) Probe(paths []string) (answers []inventory.Answer) {
 	if t.fences == nil {
-		return []fence.Answer{t.worker.Probe(paths)}
+		return []inventory.Answer{t.worker.Probe(paths)}
 	}
 	for _, usable := range t.fences {
 		answers = append(answers, t.node(usable...).Probe(paths))

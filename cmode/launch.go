@@ -11,7 +11,7 @@ import (
 
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/decide"
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/inventory"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/timed"
@@ -20,7 +20,7 @@ import (
 // Tasks is the way to a step's tasks, which are in their cgroups and wait to run.
 type Tasks interface {
 	// Probe has each task try the files.
-	Probe(paths []string) []fence.Answer
+	Probe(paths []string) []inventory.Answer
 	// SetDeadline tells them how long to wait from now on.
 	SetDeadline(time.Duration)
 	// PassLock gives the step's lock to slurmstepd, before the first claim.
@@ -54,7 +54,7 @@ func (n *Node) StartTasks(step Step, grant Grant, ask decide.Ask, tasks Tasks) (
 	limit, began := n.limits.ofLaunch(step), time.Now()
 	if decide.Decide(facts).NeedsJob {
 		facts.Job = &decide.Job{}
-		facts.Job.List, facts.Job.Err = grant.OfJob(n.limits.ofQuestion(step, ask.Asks()))
+		facts.Job.Assigned, facts.Job.Err = grant.OfJob(n.limits.ofQuestion(step, ask.Asks()))
 	}
 	if step.ID == externStep {
 		limit.spent = time.Since(began) // slurmstepd itself has waited for the controller
@@ -63,21 +63,20 @@ func (n *Node) StartTasks(step Step, grant Grant, ask decide.Ask, tasks Tasks) (
 	ctx, stop := limit.start()
 	defer stop()
 	if decide.Decide(facts).NeedsDriver {
-		facts.Driver = &decide.Driver{}
-		facts.Driver.GPUs, facts.Driver.Err = n.cards.list(ctx)
+		facts.Node = facts.Node.WithDriver(n.lookup.List(ctx))
 	}
 	if ctx.Err() != nil {
 		ctx, stop = limit.startOvertime()
 		defer stop()
 	}
 
-	l := launch{Decision: decide.Decide(facts), Ask: facts.Ask, step: step, worker: facts.Worker, tasks: tasks}
+	l := launch{Decision: decide.Decide(facts), Ask: facts.Ask, step: step, worker: facts.Node.Own, tasks: tasks}
 	l.folder = sync.OnceValues(func() (string, error) { return n.steps.begin(step, tasks) })
 	results = n.carryOut(ctx, l)
 	for i, r := range results {
 		switch {
 		case r.Err == nil:
-		case l.Firmness == decide.NeverRefuses:
+		case l.Priority == decide.Optional:
 			results[i] = Result{Ignored: r.Err}
 		case l.takesJobsMode() && !r.lacksDaemon && n.jobHolds(l, l.Tasks[i]):
 			results[i] = Result{Ignored: r.Err, InForce: true, Got: l.Request}
@@ -92,7 +91,7 @@ type launch struct {
 	decide.Decision
 	decide.Ask
 	step   Step
-	worker fence.Fence
+	worker inventory.Access
 	tasks  Tasks
 	folder func() (string, error) // makes and locks the step's, at the first call
 }
@@ -109,7 +108,7 @@ func (l launch) has(verdict decide.Verdict) bool {
 // carryOut works on all groups at once, so that a GPU's fault fails only the tasks that have it.
 func (n *Node) carryOut(ctx context.Context, l launch) []Result {
 	var tooStrict map[int]error
-	if l.has(decide.Nothing) || l.has(decide.Check) {
+	if l.has(decide.Nothing) || l.has(decide.LeaveUnchanged) {
 		tooStrict = n.repairBefore(ctx, l)
 	}
 	groups := groupsOf(l.Tasks)
@@ -153,7 +152,7 @@ type group struct {
 
 func groupsOf(tasks []decide.Task) (groups []group) {
 	for number, task := range tasks {
-		if task.Verdict != decide.Claim && task.Verdict != decide.Check {
+		if task.Verdict != decide.Claim && task.Verdict != decide.LeaveUnchanged {
 			continue
 		}
 		i := slices.IndexFunc(groups, func(g group) bool { return slices.Equal(g.gpus, task.GPUs) })
@@ -186,7 +185,7 @@ func (n *Node) startGroup(ctx context.Context, l launch, g group) Result {
 	subject.Store(decide.TheGPUs)
 	workingOn := func(path string) { subject.Store(path) }
 	got, err := timed.Start(func() (config.Request, error) {
-		if l.Tasks[g.tasks[0]].Verdict == decide.Check {
+		if l.Tasks[g.tasks[0]].Verdict == decide.LeaveUnchanged {
 			return l.Request, n.verifyUnchanged(l, g, workingOn)
 		}
 		return n.claimGPUs(l, g, daemons, workingOn)

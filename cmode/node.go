@@ -5,9 +5,8 @@ package cmode
 import (
 	"sync"
 
-	"golang.org/x/sys/unix"
-
 	"gpu_cmode/internal/config"
+	"gpu_cmode/internal/inventory"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
@@ -27,12 +26,15 @@ type Node struct {
 	log      func(line string)
 	root     string
 	dir      rundir.Dir
-	access   func(path string, mode uint32) error // tests replace it, to play the fence
+	probe    func(root string, paths []string) inventory.Answer // tests replace it, to play the device cgroup
+
+	readCards sync.Once
+	inventory inventory.Inventory
 
 	Notes    Notes
 	records  *records
 	dues     dues
-	cards    *cards
+	lookup   *inventory.Lookup
 	steps    *steps
 	lastRead sync.Map // by device number, the mode that the driver last reported before a change
 	daemons  *mps.Keeper
@@ -53,11 +55,11 @@ func NewNode(root string, settings config.Settings, slurm slurmconf.Node, driver
 		log:      log,
 		root:     root,
 		dir:      dir,
-		access:   unix.Access,
+		probe:    inventory.Probe,
 		Notes:    Notes{dir},
 		records:  &records{dir: dir, write: rundir.Write, remove: rundir.Remove},
 		dues:     dues{dir, slurm.MayShareGPUs() || slurm.NoConsume() || slurm.Linear},
-		cards:    &cards{driver: driver},
+		lookup:   &inventory.Lookup{Driver: driver},
 		steps:    &steps{dir: dir},
 	}
 	n.daemons = &mps.Keeper{Dir: n.dir, IsLive: n.steps.isLive, StopLimit: n.limits.ofDaemonStop(), NvidiaPath: settings.NvidiaPath, Log: log}

@@ -330,7 +330,7 @@ func (m *machine) healthyEpilog(t *rapid.T) {
 }
 
 func (m *machine) reset(t *rapid.T) {
-	_, err := m.node().Reset(jobs())
+	_, err := m.host.reset(jobs())
 	require.NoError(t, err)
 	m.unmended, m.meddled = [gpuCount]bool{}, [gpuCount]bool{}
 }

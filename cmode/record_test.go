@@ -23,7 +23,7 @@ func TestFormat1StillOpens(t *testing.T) {
 	script := h.adopt(4211, cmode.BatchStep, "4211.batch.18f3a1c2d4e5b607")
 	inner := h.adopt(4211, 3, "4211.3.18f3a1c9a0b1c2d3")
 
-	gpus, err := h.node().Status()
+	gpus, err := h.statuses()
 	require.NoError(t, err)
 	assert.Equal(t, []cmode.Holder{{Step: inner.Step, Mode: nvidia.Exclusive}, {Step: script.Step, Mode: nvidia.Shared}}, gpus[0].Holders)
 	assert.Empty(t, inner.end())
@@ -45,7 +45,7 @@ func TestFormat1WithDefaultsAndDaemonsStillOpens(t *testing.T) {
 	owner := h.adopt(4213, 0, "4213.0.18f3a1c2d4e5b602")
 	require.NoError(t, os.CopyFS(h.path(""), os.DirFS("testdata/format1-mps")))
 
-	gpus, err := h.node().Status()
+	gpus, err := h.statuses()
 	require.NoError(t, err)
 	assert.Equal(t, []cmode.Holder{{Step: owner.Step, Mode: nvidia.Exclusive}, {Step: job.Step, Mode: nvidia.Shared}}, gpus[0].Holders)
 	require.NotNil(t, gpus[0].MPS.Held)

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/inventory"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/timed"
 )
@@ -21,7 +21,7 @@ func (n *Node) selectDue(wanted func(device, index int) bool) (gpus []selected) 
 }
 
 // selectLeft returns those of the wanted GPUs that have a dead claim, or a change that is due for this job.
-func (n *Node) selectLeft(job uint32, own fence.Fence, wanted func(device, index int) bool) (gpus []selected) {
+func (n *Node) selectLeft(job uint32, own inventory.Access, wanted func(device, index int) bool) (gpus []selected) {
 	devices, _ := n.records.devices()
 	for _, device := range devices {
 		r, _ := n.records.load(device)

@@ -54,7 +54,7 @@ func (n *Node) putBack(device int, r *record) error {
 	var card nvidia.GPU
 	var void bool
 	err := n.attempt(device, r, func() (err error) {
-		card, err = n.cards.at(device, n.guessIndex(device, r))
+		card, err = n.lookup.At(device, n.guessIndex(device, r))
 		if err != nil {
 			return err
 		}

@@ -149,7 +149,7 @@ func TestCheckFailsWhereAnotherPluginKeepsEverySrunFromStarting(t *testing.T) {
 }
 
 func TestCheckWarnsOfANodeThatNeedsTheControllerAndLacksScontrol(t *testing.T) {
-	r := rig.Own(t, twoTypes("contain", false))
+	r := rig.Own(t, slurmsDefaults)
 	r.Admin(r.N1, "rm $(realpath /usr/bin/scontrol)")
 	result := r.N1.Root("gpu-cmode check")
 	assert.Zero(t, result.Code)

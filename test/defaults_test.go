@@ -74,7 +74,7 @@ func TestPromiseWithoutAPrologNoVariablePicksAPartitionsDefault(t *testing.T) {
 
 	r.Admin(r.N2, "rm $(realpath /usr/bin/squeue)")
 	out := r.Batch("sbatch -p Viz -N2 --gres gpu:1", requeued+"srun -N1 -w n2 $Q")
-	assert.Contains(t, out, "n2: the partition's default mode is not set: Slurm skipped the job's prolog, and squeue failed: ")
+	assert.Contains(t, out, "n2: the partition's default mode is not set: Slurm skipped the job's prolog, and squeue is not installed")
 	assert.Contains(t, out, exclusive)
 }
 

@@ -58,3 +58,15 @@ func TestLockFileComesOnlyWithAChangeAndNoIncludeReadsIt(t *testing.T) {
 	assert.Empty(t, inCopy(r.Login, ": >plugstack.conf", "disable"+hidden).Out)
 	assert.Equal(t, "./real/.gpu-cmode.lock 600", inCopy(r.Login, "mkdir real; mv plugstack.conf real; ln -s real/plugstack.conf", "disable"+hidden).Out)
 }
+
+func TestPluginWithANameLikeOursKeepsItsLine(t *testing.T) {
+	r := rig.Own(t, cluster.Options{NoPlugin: true})
+	r.Admin(r.Login, "cd /usr/lib/*/slurm-wlm; cp /kit/picky.so gpu_cmode_audit.so; cp /kit/picky.so no_gpu_cmode.so; cp gpu_cmode.so gpu_cmode-2.so")
+	const others = "required gpu_cmode_audit.so\noptional no_gpu_cmode.so\noptional /missing/gpu_cmode_log.so"
+	r.Plugstack(others)
+	r.Admin(r.Login, "gpu-cmode enable timeout=9")
+	assert.Regexp(t, "^"+others+`\nrequired \S+/gpu_cmode.so timeout=9$`, r.OK("cat /etc/slurm/plugstack.conf"))
+	r.Admin(r.Login, "echo optional gpu_cmode-2.so >>/etc/slurm/plugstack.conf; gpu-cmode disable")
+	assert.Equal(t, others, r.OK("cat /etc/slurm/plugstack.conf"))
+	r.Plugstack("")
+}

@@ -99,7 +99,7 @@ func findFaults(o options) []error {
 // checkSrunStarts finds another plugin that cannot load. srun --help loads them all, and a node may lack srun.
 func (c *checker) checkSrunStarts() {
 	var exit *exec.ExitError
-	if _, _, err := ask("srun", "--help"); errors.As(err, &exit) && exit.Exited() {
+	if _, err := ask("srun", "--help"); errors.As(err, &exit) && exit.Exited() {
 		c.siteFault("srun --help exits with status %d, so every srun fails: run it to see why, and correct the required line of %s that cannot load", exit.ExitCode(), c.path)
 	}
 }
@@ -121,7 +121,7 @@ func checkWithoutFiles(noFiles error, o options) []error {
 		_ = syslog.Send("", unchecked.Error()) // Slurm drops a health check's output
 		return []error{siteFault{unchecked}}
 	}
-	if isNode, _ := findSlurmd(); isNode {
+	if slurmdRuns() {
 		warn("%v", unchecked)
 	}
 	return checkThroughSrun(noFiles)
@@ -130,14 +130,16 @@ func checkWithoutFiles(noFiles error, o options) []error {
 // checkThroughSrun is for a configless submit host, which has no files to read. srun
 // fetches them, and a working plugin then refuses this mode before any job exists.
 func checkThroughSrun(noFiles error) []error {
-	program, output, _ := ask("srun", "--test-only", "--gpu_cmode=check", "true")
-	switch {
-	case program == "":
+	_, err := ask("srun", "--test-only", "--gpu_cmode=check", "true")
+	var exit *exec.ExitError
+	if !errors.As(err, &exit) {
 		return []error{siteFault{noFiles}}
-	case strings.Contains(output, `gpu_cmode: unknown mode "check"`):
+	}
+	words := strings.TrimSpace(string(exit.Stderr))
+	if strings.Contains(words, `gpu_cmode: unknown mode "check"`) {
 		return nil
 	}
-	return []error{siteFault{fmt.Errorf("%w; and srun --gpu_cmode says %.300q", noFiles, strings.TrimSpace(output))}}
+	return []error{siteFault{fmt.Errorf("%w; and srun --gpu_cmode says %.300q", noFiles, words)}}
 }
 
 // checkStack judges a plugstack.conf that lists the plugin, and returns this host's settings.

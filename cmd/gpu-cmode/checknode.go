@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -10,9 +11,10 @@ import (
 
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/config"
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/inventory"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/nvidia"
+	"gpu_cmode/internal/slurmcmd"
 	"gpu_cmode/internal/timed"
 	"gpu_cmode/internal/trusted"
 )
@@ -21,10 +23,9 @@ func (c *checker) checkNode(settings config.Settings) {
 	if settings.KeptOut() {
 		return // nothing on this node can make a job fail through the plugin
 	}
-	running, lacksPlugin := findSlurmd()
 	if c.conf != nil && !c.node.Listed {
-		if !running {
-			if files, _ := fence.ListFiles(""); len(files.Devices) > 0 {
+		if !slurmdRuns() {
+			if len(inventory.ListFiles("").Devices) > 0 {
 				warn("the GPUs are not checked, since slurm.conf has no node %s and slurmd is not running: set SLURMD_NODENAME if this is a node", c.name)
 			}
 			return
@@ -35,6 +36,7 @@ func (c *checker) checkNode(settings config.Settings) {
 		}
 	}
 	h := c.open(settings)
+	h.findCards()
 	if err := h.CheckState(); err != nil {
 		c.fault("%w", err)
 		return
@@ -54,7 +56,7 @@ func (c *checker) checkNode(settings config.Settings) {
 	if len(settings.Partitions) > 0 {
 		noProlog = c.siteFault
 	}
-	if lacksPlugin {
+	if c.slurmdLacksPlugin() {
 		noProlog("slurmd started before the plugin was listed, so it runs neither the plugin's prolog nor its epilog: restart slurmd")
 	}
 	if c.conf == nil {
@@ -66,20 +68,28 @@ func (c *checker) checkNode(settings config.Settings) {
 	if !c.node.Constrained && c.faults == nil {
 		warn("ConstrainDevices is off, so only Slurm's list says which GPUs are a job's: set TaskPlugin=task/cgroup, and ConstrainDevices=yes in cgroup.conf")
 	}
-	if _, err := findProgram("scontrol"); err != nil && c.needsController() {
-		warn("scontrol is not installed, so a job whose GPUs only the controller knows will not get its mode: install Slurm's client commands")
-	}
+	c.checkCanAskController()
 }
 
-// needsController reports whether ordinary jobs make this node ask for their GPUs.
-func (c *checker) needsController() bool {
-	return !c.node.PrologKnowsGPUs() && (c.node.Contained || !c.node.Constrained)
+// checkCanAskController is for a node that needs squeue and scontrol to learn a job's GPUs.
+func (c *checker) checkCanAskController() {
+	slurmd := slurmdPath()
+	_, noSqueue := slurmcmd.Find(slurmd, "squeue")
+	_, noScontrol := slurmcmd.Find(slurmd, "scontrol")
+	missing := cmp.Or(noSqueue, noScontrol)
+	switch {
+	case missing == nil || c.node.PrologKnowsGPUs():
+	case c.node.Contained && !c.node.MayShareGPUs():
+		c.siteFault("%w, so no job gets its job-wide mode on this node: install Slurm's client commands", missing)
+	case !c.node.Constrained:
+		warn("%v, so an srun with a request is refused unless it has --gres: install Slurm's client commands", missing)
+	}
 }
 
 // checkGPUs returns whether the node has NVIDIA's GPUs and their driver.
 func (c *checker) checkGPUs(h host, settings config.Settings) bool {
-	gpus, err := h.Status()
-	if err != nil && h.faultsOf(nil, err) != nil {
+	gpus, err := h.Status(h.cards)
+	if err != nil && !h.needsNoDriver(err) {
 		report := c.fault
 		if len(settings.NvidiaPath) > 0 && errors.As(err, &trusted.LoadError{}) {
 			report = c.siteFault
@@ -88,7 +98,7 @@ func (c *checker) checkGPUs(h host, settings config.Settings) bool {
 		return false
 	}
 	faults := slices.DeleteFunc(h.faultsOf(gpus, nil), func(err error) bool { return errors.Is(err, os.ErrPermission) })
-	if err := h.checkFiles(gpus); err != nil {
+	if err := h.checkFiles(); err != nil {
 		faults = append(faults, err)
 	}
 	c.faults = append(c.faults, faults...)
@@ -96,7 +106,7 @@ func (c *checker) checkGPUs(h host, settings config.Settings) bool {
 	case unreadable != nil:
 		c.siteFault("cannot read gres.conf: %w", unreadable)
 	case len(faults) == 0 && c.node.Listed:
-		c.checkRequests(settings, gpus)
+		c.checkRequests(settings, idleNode{h.cards, gpus})
 	}
 	if err != nil {
 		return false
@@ -118,7 +128,7 @@ func (c *checker) checkModes(h host, first []cmode.Status) {
 		return
 	}
 	time.Sleep(time.Second)
-	second, _ := h.Status()
+	second, _ := h.Status(h.cards)
 	for _, gpu := range second {
 		if wrongMode(gpu) && slices.ContainsFunc(first, func(was cmode.Status) bool {
 			return was.GPU == gpu.GPU && was.Mode == gpu.Mode && was.Expected == gpu.Expected

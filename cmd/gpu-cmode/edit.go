@@ -17,8 +17,8 @@ import (
 )
 
 // ourLine returns one line of a text as lineOf writes it, or "" if that line does not list our plugin.
-func ourLine(line string) string {
-	if plugin, ok := slurmconf.PluginIn(strings.TrimSuffix(line, "\n")); ok && isOurs(plugin) {
+func (s *site) ourLine(line string) string {
+	if plugin, ok := slurmconf.PluginIn(strings.TrimSuffix(line, "\n")); ok && s.isOurs(plugin) {
 		return lineOf(plugin)
 	}
 	return ""
@@ -26,15 +26,15 @@ func ourLine(line string) string {
 
 // withLine puts a line in the place of our old one, whose comment stays. With no old one, it adds the line at the end.
 // It goes by the text, and not by a line's number: an editor takes no lock, and may have changed the file.
-func withLine(text, old, line string) (string, error) {
+func (s *site) withLine(text, old, line string) (string, error) {
 	lines := strings.Split(text, "\n")
-	at := slices.IndexFunc(lines, func(each string) bool { return ourLine(each) != "" })
+	at := slices.IndexFunc(lines, func(each string) bool { return s.ourLine(each) != "" })
 	switch {
 	case at < 0 && old == "" && (text == "" || strings.HasSuffix(text, "\n")):
 		return text + line + "\n", nil
 	case at < 0 && old == "":
 		return text + "\n" + line + "\n", nil
-	case at < 0 || ourLine(lines[at]) != old:
+	case at < 0 || s.ourLine(lines[at]) != old:
 		return "", errors.New("another program has just changed the plugin's line: run the command again")
 	}
 	if start := strings.IndexByte(lines[at], '#'); start >= 0 {
@@ -45,9 +45,9 @@ func withLine(text, old, line string) (string, error) {
 	return strings.Join(lines, "\n"), nil
 }
 
-func withoutOurLines(text string) (rest string, removed []string) {
+func (s *site) withoutOurLines(text string) (rest string, removed []string) {
 	for line := range strings.Lines(text) {
-		if ours := ourLine(line); ours != "" {
+		if ours := s.ourLine(line); ours != "" {
 			removed = append(removed, ours)
 		} else {
 			rest += line

@@ -58,7 +58,7 @@ func enable(o options) []error {
 	verb := "unchanged in"
 	if c.line != c.old {
 		verb = "written to"
-		if err := editFile(c.ours[0].File, func(text string) (string, error) { return withLine(text, c.old, c.line) }); err != nil {
+		if err := editFile(c.ours[0].File, func(text string) (string, error) { return c.withLine(text, c.old, c.line) }); err != nil {
 			return []error{err}
 		}
 	}
@@ -86,7 +86,7 @@ func disable(o options) []error {
 	for _, plugin := range site.ours {
 		var removed []string // none, at a file's second turn
 		err := editFile(plugin.File, func(text string) (rest string, _ error) {
-			rest, removed = withoutOurLines(text)
+			rest, removed = site.withoutOurLines(text)
 			return rest, nil
 		})
 		if err != nil {

@@ -33,7 +33,7 @@ func TestEnableChangesTheGivenKeysAndKeepsTheOthers(t *testing.T) {
 }
 
 func TestOnlyThePluginsLineChanges(t *testing.T) {
-	const others = "# site\r\n#required gpu_cmode.so\noptional other.so gpu_cmode.so"
+	const others = "# site\r\n#required gpu_cmode.so\noptional other.so gpu_cmode.so\nrequired gpu_cmode_audit.so"
 	const text, old = "# site\r\n\trequired gpu_cmode.so a=b # why\r\noptional other.so", "required gpu_cmode.so a=b"
 	for _, c := range []struct{ text, old, want string }{
 		{text, old, "# site\r\n\tnew # why\r\noptional other.so"},
@@ -45,11 +45,11 @@ func TestOnlyThePluginsLineChanges(t *testing.T) {
 		{text, "", ""},
 		{text, old + " c=d", ""},
 	} {
-		got, err := withLine(c.text, c.old, "new")
+		got, err := new(site).withLine(c.text, c.old, "new")
 		assert.Equal(t, c.want, got, c)
 		assert.Equal(t, c.want == "", err != nil, c)
 	}
-	rest, removed := withoutOurLines(others + "\n" + text + "\noptional /lib/gpu_cmode.so")
+	rest, removed := new(site).withoutOurLines(others + "\n" + text + "\noptional /lib/gpu_cmode.so")
 	assert.Equal(t, others+"\n# site\r\noptional other.so\n", rest)
 	assert.Equal(t, []string{old, "optional /lib/gpu_cmode.so"}, removed)
 }

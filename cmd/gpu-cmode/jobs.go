@@ -13,11 +13,11 @@ func runningJobs(node string) []uint32 {
 		title, _ := os.ReadFile(process + "/cmdline")
 		titles = append(titles, string(title))
 	}
-	if running, _ := findSlurmd(); !running && titles == nil {
+	if !slurmdRuns() && titles == nil {
 		return nil // no job runs here. At boot, the controller may still list jobs that died with the node.
 	}
 	// Only the controller knows of a job that has no step here just now.
-	_, queue, err := ask("squeue", "--noheader", "--all", "--local", "--nodelist="+node, "--states=R,S,ST", "--format=%A")
+	queue, err := ask("squeue", "--noheader", "--all", "--local", "--nodelist="+node, "--states=R,S,ST", "--format=%A")
 	if err != nil {
 		warn("squeue has failed, so only the jobs that have a step here now keep their modes")
 		queue = ""

@@ -106,10 +106,11 @@ func reset(o options) []error {
 	if h.keptOut {
 		return resetKeptOut(h)
 	}
-	gpus, err := h.Reset(func() []uint32 { return runningJobs(h.name) })
+	h.findCards()
+	gpus, err := h.Reset(h.cards, func() []uint32 { return runningJobs(h.name) })
 	faults := h.faultsOf(gpus, err)
 	// At boot, some GPUs may be there before the others.
-	if missing := h.checkNoneIsMissing(gpus); err == nil && missing != nil {
+	if missing := h.checkNoneIsMissing(); err == nil && missing != nil {
 		faults = append(faults, missing)
 	}
 	return faults

@@ -2,6 +2,7 @@ package main
 
 import (
 	"debug/elf"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"os"
@@ -11,6 +12,37 @@ import (
 
 	"gpu_cmode/internal/slurmconf"
 )
+
+// isOurs reports whether a line of plugstack.conf loads this plugin.
+func (s *site) isOurs(plugin slurmconf.Plugin) bool {
+	return s.isOurFile(strings.TrimSuffix(plugin.Path, "\r"))
+}
+
+// isOurFile asks a file whose name is only like ours for its plugin's name. gpu_cmode-23.11.so may
+// be this plugin, and gpu_cmode_audit.so another.
+func (s *site) isOurFile(path string) bool {
+	if name := filepath.Base(path); name == "gpu_cmode.so" || !strings.Contains(name, "gpu_cmode") {
+		return name == "gpu_cmode.so"
+	}
+	if !filepath.IsAbs(path) {
+		program, _ := installedSlurm()
+		path, _ = s.findPluginFile(path, program)
+	}
+	name, _, _ := readSymbol(path, "plugin_name")
+	return string(name) == "gpu_cmode\x00"
+}
+
+// findPluginFile looks where Slurm would. It returns the path unchanged if no directory has the file.
+func (s *site) findPluginFile(path, program string) (found string, pluginDirs []string) {
+	pluginDirs = s.pluginDirs(program)
+	loaders, _ := filepath.Glob("/usr/lib/*-linux-gnu")
+	for _, dir := range slices.Concat(pluginDirs, loaders, []string{"/usr/lib64", "/usr/lib"}) {
+		if _, err := os.Stat(filepath.Join(dir, path)); !filepath.IsAbs(path) && err == nil {
+			return filepath.Join(dir, path), pluginDirs
+		}
+	}
+	return path, pluginDirs
+}
 
 // checkPluginFile finds the plugin as Slurm would, and compares their releases. It returns
 // an error if it cannot tell.
@@ -22,13 +54,7 @@ func (c *checker) checkPluginFile(plugin slurmconf.Plugin) (unsure error) {
 	program, version := installedSlurm()
 	c.node.Version = version
 	running := version[:min(len(version), len("YY.MM"))]
-	path, dirs := plugin.Path, c.pluginDirs(program)
-	loaders, _ := filepath.Glob("/usr/lib/*-linux-gnu")
-	for _, dir := range slices.Concat(dirs, loaders, []string{"/usr/lib64", "/usr/lib"}) {
-		if _, err := os.Stat(filepath.Join(dir, path)); !filepath.IsAbs(path) && err == nil {
-			path = filepath.Join(dir, path)
-		}
-	}
+	path, dirs := c.findPluginFile(plugin.Path, program)
 	c.checkUsersCanRead(path)
 	switch built, err := builtFor(path); {
 	case !filepath.IsAbs(path) && dirs == nil:
@@ -47,9 +73,9 @@ func (c *checker) checkPluginFile(plugin slurmconf.Plugin) (unsure error) {
 
 // pluginDirs returns PluginDir. Its default is built into Slurm, so that is looked for
 // under the prefix of one of Slurm's programs.
-func (c *checker) pluginDirs(program string) []string {
-	if c.conf != nil && c.conf.Get("plugindir") != "" {
-		return strings.Split(c.conf.Get("plugindir"), ":")
+func (s *site) pluginDirs(program string) []string {
+	if s.conf != nil && s.conf.Get("plugindir") != "" {
+		return strings.Split(s.conf.Get("plugindir"), ":")
 	}
 	prefix := "/usr"
 	if program != "" {
@@ -65,28 +91,36 @@ func (c *checker) pluginDirs(program string) []string {
 	return dirs
 }
 
-// builtFor reads the YY.MM that Slurm itself compares, without loading the plugin.
+// builtFor reads the YY.MM that Slurm itself compares.
 func builtFor(path string) (string, error) {
 	if _, err := os.Stat(path); err != nil {
 		return "", err
 	}
-	errForeign := errors.New(path + " is not a Slurm plugin")
+	value, order, ok := readSymbol(path, "plugin_version")
+	if !ok || len(value) != 4 {
+		return "", errors.New(path + " is not a Slurm plugin")
+	}
+	number := order.Uint32(value)
+	return fmt.Sprintf("%d.%02d", number>>16&0xff, number>>8&0xff), nil
+}
+
+// readSymbol returns the value of a library's constant, without loading the library.
+func readSymbol(path, name string) (value []byte, order binary.ByteOrder, ok bool) {
 	file, err := elf.Open(path)
 	if err != nil {
-		return "", errForeign
+		return nil, nil, false
 	}
 	defer func() { _ = file.Close() }()
 	symbols, _ := file.DynamicSymbols()
 	for _, symbol := range symbols {
-		if symbol.Name != "plugin_version" || int(symbol.Section) >= len(file.Sections) {
+		if symbol.Name != name || int(symbol.Section) >= len(file.Sections) {
 			continue
 		}
 		section := file.Sections[symbol.Section]
 		data, err := section.Data()
-		if at := symbol.Value - section.Addr; err == nil && len(data) >= 4 && at <= uint64(len(data)-4) {
-			number := file.ByteOrder.Uint32(data[at:])
-			return fmt.Sprintf("%d.%02d", number>>16&0xff, number>>8&0xff), nil
+		if at := symbol.Value - section.Addr; err == nil && at <= uint64(len(data)) && symbol.Size <= uint64(len(data))-at {
+			return data[at : at+symbol.Size], file.ByteOrder, true
 		}
 	}
-	return "", errForeign
+	return nil, nil, false
 }

@@ -10,23 +10,23 @@ import (
 
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/config"
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/inventory"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/slurmconf"
 )
 
 func TestWhatAnOrdinaryJobWouldGet(t *testing.T) {
-	noFence := func(n *idleNode) { n.slurm.Constrained = false }
-	twoModels := func(n *idleNode) { n.gpus[1].Model = "faster" }
-	mig := func(n *idleNode) { n.gpus[1].MIG = true }
-	spare := func(n *idleNode) { n.slurm.Gres, n.cards.OfSlurm = "gpu:1", []int{1} }
-	linear := func(n *idleNode) { n.slurm.Linear = true }
-	gres := func(text string) func(*idleNode) { return func(n *idleNode) { n.slurm.Gres = text } }
-	detected := func(n *idleNode) { n.slurm.GresConf.AutoDetect, n.cards = "nvml", fence.Cards{} }
+	noFence := func(n *idleNode) { n.Slurm.Constrained = false }
+	twoModels := func(n *idleNode) { n.GPUs[1].Model = "faster" }
+	mig := func(n *idleNode) { n.GPUs[1].MIG = true }
+	spare := func(n *idleNode) { n.Slurm.Gres, n.Gres.Devices = "gpu:1", []int{1} }
+	linear := func(n *idleNode) { n.Slurm.Linear = true }
+	gres := func(text string) func(*idleNode) { return func(n *idleNode) { n.Slurm.Gres = text } }
+	detected := func(n *idleNode) { n.Slurm.GresConf.AutoDetect, n.Gres = "nvml", inventory.Gres{} }
 	noDriver := func(n *idleNode) {
-		n.gpus, n.files, n.cards.OfSlurm = nil, fence.Files{}, []int{fence.NoCard, fence.NoCard}
+		n.GPUs, n.Files.Devices, n.Gres.Devices = nil, nil, []int{inventory.NoCard, inventory.NoCard}
 	}
-	amd := func(n *idleNode) { n.files.Others, n.hasNVIDIA = []string{"/dev/kfd"}, false }
+	amd := func(n *idleNode) { n.Files.Others, n.Files.HasNVIDIA = []string{"/dev/kfd"}, false }
 	type changes []func(*idleNode)
 	for name, c := range map[string]struct {
 		changes     changes
@@ -42,7 +42,7 @@ func TestWhatAnOrdinaryJobWouldGet(t *testing.T) {
 		"a spare card":            {changes{spare}, "", "^$"},
 		"a spare card, no fence":  {changes{spare, noFence}, "", "^shared: set TaskPlugin"},
 		"AutoDetect":              {changes{detected}, "", "^$"},
-		"AutoDetect finds more":   {changes{detected, gres("gpu:1")}, "", "^shared: gres.conf must list every GPU"},
+		"AutoDetect finds more":   {changes{detected, gres("gpu:1")}, "", "^shared: gres.conf must name the cards"},
 		"no_consume":              {changes{gres("gpu:no_consume:2")}, "", "^shared: take no_consume out"},
 		"gres/mps":                {changes{gres("gpu:2,mps:200")}, "allow=shared,mps", "^mps: take mps out"},
 		"select/linear":           {changes{linear}, "", "^$"},
@@ -50,12 +50,13 @@ func TestWhatAnOrdinaryJobWouldGet(t *testing.T) {
 		"cards bound to vfio":     {changes{noDriver}, "", "^shared: correct File="},
 		"another vendor":          {changes{noDriver, amd}, "", "^exclusive: ;$"},
 	} {
-		node := idleNode{
-			slurm: slurmconf.Node{Listed: true, Constrained: true, Gres: "gpu:2"}, hasNVIDIA: true,
-			files: fence.Files{Devices: []int{0, 1}}, cards: fence.Cards{OfSlurm: []int{0, 1}, Complete: true},
-		}
+		node := idleNode{Inventory: inventory.Inventory{
+			Slurm: slurmconf.Node{Listed: true, Constrained: true, Gres: "gpu:2"}, AskedDriver: true,
+			Files: inventory.Files{Devices: []int{0, 1}, HasNVIDIA: true}, Gres: inventory.Gres{Devices: []int{0, 1}, NamesAll: true},
+		}}
 		for i := range 2 {
-			node.gpus = append(node.gpus, cmode.Status{GPU: nvidia.GPU{Device: i, Index: i, UUID: fmt.Sprint("GPU-", i)}, Mode: nvidia.Prohibited, Idle: nvidia.Exclusive})
+			node.GPUs = append(node.GPUs, nvidia.GPU{Device: i, Index: i, UUID: fmt.Sprint("GPU-", i)})
+			node.statuses = append(node.statuses, cmode.Status{GPU: node.GPUs[i], Mode: nvidia.Prohibited, Idle: nvidia.Exclusive})
 		}
 		for _, change := range c.changes {
 			change(&node)
@@ -64,7 +65,7 @@ func TestWhatAnOrdinaryJobWouldGet(t *testing.T) {
 		require.NoError(t, err)
 		got := ""
 		for _, r := range node.refusals(settings) {
-			got += fmt.Sprintf("%s: %s;", r.request, r.SiteCure)
+			got += fmt.Sprintf("%s: %s;", r.request, r.SiteAdvice)
 		}
 		assert.Regexp(t, c.want, got, name)
 	}

@@ -4,13 +4,12 @@ import (
 	"cmp"
 	"fmt"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/config"
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/inventory"
 	"gpu_cmode/internal/slurmconf"
 	"gpu_cmode/internal/syslog"
 	"gpu_cmode/nvml"
@@ -45,16 +44,11 @@ func readSite(plugstack string) (s *site, err error) {
 	}
 	s.stack, err = slurmconf.ReadPlugstack(s.path)
 	for _, plugin := range s.stack.Plugins {
-		if isOurs(plugin) {
+		if s.isOurs(plugin) {
 			s.ours = append(s.ours, plugin)
 		}
 	}
 	return s, err
-}
-
-func isOurs(plugin slurmconf.Plugin) bool {
-	name := filepath.Base(plugin.Path)
-	return strings.Contains(name, "gpu_cmode") && strings.Contains(name, ".so")
 }
 
 // loadConf reads the slurm.conf that this host's slurmd reads. A health check and a boot unit do not have slurmd's environment.
@@ -72,7 +66,7 @@ func findNodeName(conf *slurmconf.Conf) string {
 	if conf == nil {
 		return short
 	}
-	_, output, _ := ask("scontrol", "show", "aliases")
+	output, _ := ask("scontrol", "show", "aliases")
 	nodes := conf.Names("nodename")
 	for _, word := range strings.Fields(output) {
 		if slices.Contains(nodes, word) {
@@ -115,8 +109,7 @@ func (s *site) askAboutDynamicNode() {
 
 // checkNameIsKnown keeps reset from passing over a node_allow= or node_default= that may be meant for this host.
 func (s *site) checkNameIsKnown(settings config.Settings) error {
-	files, _ := fence.ListFiles("")
-	if s.conf == nil || s.node.Listed || s.conf.MayHaveDynamicNodes() || !settings.NamesNodes() || !fence.HasNVIDIA("", files) {
+	if s.conf == nil || s.node.Listed || s.conf.MayHaveDynamicNodes() || !settings.NamesNodes() || !inventory.ListFiles("").HasNVIDIA {
 		return nil
 	}
 	return fmt.Errorf("slurm.conf has no node %s, and the plugin's arguments differ by node: set SLURMD_NODENAME to this node's name", s.name)
@@ -128,12 +121,16 @@ type host struct {
 	*cmode.Node
 	driver  *nvml.Driver
 	keptOut bool
+	cards   inventory.Inventory // empty until findCards
 }
 
 func (s *site) open(settings config.Settings) host {
 	driver := &nvml.Driver{Folders: settings.NvidiaPath}
-	return host{s, cmode.NewNode("", settings, s.node, driver, logChange), driver, settings.KeptOut()}
+	return host{site: s, Node: cmode.NewNode("", settings, s.node, driver, logChange), driver: driver, keptOut: settings.KeptOut()}
 }
+
+// findCards starts the driver.
+func (h *host) findCards() { h.cards = h.Inventory() }
 
 func logChange(line string) {
 	fmt.Println(line)
@@ -152,7 +149,7 @@ func openHost(o options) (host, error) {
 	if err != nil {
 		return host{}, err
 	}
-	if running, _ := findSlurmd(); running && o.command == "reset" {
+	if o.command == "reset" && slurmdRuns() {
 		site.askAboutDynamicNode()
 	}
 	settings, err := site.settings()

@@ -9,49 +9,52 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"syscall"
 	"time"
 
-	"gpu_cmode/internal/timed"
+	"gpu_cmode/internal/slurmcmd"
 )
 
-// findProgram finds one of Slurm's. HealthCheckProgram and Prolog run without a PATH.
+// findProgram finds one of Slurm's on PATH, or else as a worker would. HealthCheckProgram and Prolog run without a PATH.
 func findProgram(name string) (string, error) {
-	folders := []string{"", "/usr/sbin", "/usr/bin", "/usr/local/sbin", "/usr/local/bin"}
-	if prefix := runningPrefix(); prefix != "" {
-		folders = append(folders, prefix+"/bin", prefix+"/sbin")
+	if path, err := exec.LookPath(name); err == nil {
+		return path, nil
 	}
-	for _, folder := range folders {
-		if path, err := exec.LookPath(filepath.Join(folder, name)); err == nil {
-			return path, nil
-		}
-	}
-	return "", exec.ErrNotFound
+	return slurmcmd.Find(runningSlurmd(), name)
 }
 
-// ask runs one of Slurm's programs, and returns its path and all that it printed.
-func ask(name string, args ...string) (program, output string, err error) {
-	if program, err = findProgram(name); err != nil {
-		return "", "", err
+// ask runs one of Slurm's programs, and returns its standard output.
+func ask(name string, args ...string) (string, error) {
+	path, err := findProgram(name)
+	if err != nil {
+		return "", err
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
 	defer cancel()
-	cmd := exec.CommandContext(ctx, program, args...)
 	// An administrator's SQUEUE_PARTITION would hide jobs.
-	cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "SQUEUE_") })
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	text, err := timed.Start(cmd.CombinedOutput).Wait(ctx) // if a site's wrapper is killed, its child still has the pipe
-	return program, string(text), err
+	env := slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "SQUEUE_") })
+	return slurmcmd.Run(ctx, env, path, args...)
 }
 
-// runningPrefix returns the --prefix of the slurmd that runs here, or "".
-func runningPrefix() string {
+// runningSlurmd returns the path of the slurmd that runs here, or "".
+func runningSlurmd() string {
 	for _, process := range rootsProcesses("slurmd") {
-		if slurmd, err := os.Readlink(process + "/exe"); err == nil {
-			return filepath.Join(slurmd, "../..")
+		if path, err := os.Readlink(process + "/exe"); err == nil {
+			return path
 		}
 	}
 	return ""
+}
+
+// slurmdPath returns the path of the slurmd that runs here, or else of the one that is installed, or "".
+func slurmdPath() string {
+	if path := runningSlurmd(); path != "" {
+		return path
+	}
+	path, err := findProgram("slurmd")
+	if err == nil {
+		path, _ = filepath.EvalSymlinks(path)
+	}
+	return path
 }
 
 // slurmdsConf returns the SLURM_CONF of the slurmd that runs here, or else the slurm.conf under slurmd's prefix, or "".
@@ -65,15 +68,11 @@ func slurmdsConf() string {
 			}
 		}
 	}
-	prefix := runningPrefix()
-	if slurmd, err := findProgram("slurmd"); prefix == "" && err == nil {
-		slurmd, _ = filepath.EvalSymlinks(slurmd)
-		prefix = filepath.Join(slurmd, "../..")
-	}
-	if _, err := os.Stat(prefix + "/etc/slurm.conf"); err != nil || !filepath.IsAbs(prefix) {
+	path := filepath.Join(slurmdPath(), "../../etc/slurm.conf")
+	if _, err := os.Stat(path); err != nil || !filepath.IsAbs(path) {
 		return ""
 	}
-	return prefix + "/etc/slurm.conf"
+	return path
 }
 
 // rootsProcesses returns the directory in /proc of each process with a name. A user can give any program any name.
@@ -94,7 +93,8 @@ func rootsProcesses(name string) (found []string) {
 // which load the plugin before they answer.
 func installedSlurm() (program, version string) {
 	for _, name := range []string{"slurmd", "sinfo", "slurmctld"} {
-		program, output, _ := ask(name, "-V")
+		program, _ := findProgram(name)
+		output, _ := ask(name, "-V")
 		if match := regexp.MustCompile(` (\d\d\.\d\d\.\d+)`).FindStringSubmatch(output); match != nil {
 			return program, match[1]
 		}
@@ -104,7 +104,7 @@ func installedSlurm() (program, version string) {
 
 // askGres returns the controller's word on a node's GRES, as in "gpu:a100:4,shard:8".
 func askGres(node string) (gres string, ok bool) {
-	_, output, _ := ask("scontrol", "show", "node", node)
+	output, _ := ask("scontrol", "show", "node", node)
 	match := regexp.MustCompile(`\sGres=(\S*)`).FindStringSubmatch(output)
 	if match == nil {
 		return "", false
@@ -112,19 +112,21 @@ func askGres(node string) (gres string, ok bool) {
 	return match[1], true
 }
 
-// findSlurmd reports whether slurmd runs here, and whether it is known to lack the plugin.
-func findSlurmd() (running, lacksPlugin bool) {
+func slurmdRuns() bool { return rootsProcesses("slurmd") != nil }
+
+// slurmdLacksPlugin reports whether a slurmd runs here that is known not to have loaded the plugin.
+func (s *site) slurmdLacksPlugin() bool {
 	var maps []string
 	for _, process := range rootsProcesses("slurmd") {
 		its, _ := os.ReadFile(process + "/maps")
 		maps = append(maps, string(its))
 	}
-	return len(maps) > 0, lackPlugin(maps)
+	return lackPlugin(maps, s.isOurFile)
 }
 
 // lackPlugin judges the memory maps of all processes named slurmd together. The daemon is not the
 // only one: "slurmd -V" has that name too, as has a child that is about to run another program.
-func lackPlugin(maps []string) bool {
-	all := strings.Join(maps, "")
-	return all != "" && !strings.Contains(all, "gpu_cmode")
+func lackPlugin(maps []string, isOurFile func(path string) bool) bool {
+	words := strings.Fields(strings.Join(maps, "\n"))
+	return len(words) > 0 && !slices.ContainsFunc(words, isOurFile)
 }

@@ -19,8 +19,9 @@ func TestSlurmdLacksThePluginOnlyIfNoneOfItsProcessesHasIt(t *testing.T) {
 		{[]string{with, without}, false},
 		{[]string{without, with}, false},
 		{[]string{without, unreadable}, true},
+		{[]string{without + "/usr/lib/slurm/gpu_cmode_audit.so\n"}, true},
 	} {
-		assert.Equal(t, c.lacks, lackPlugin(c.maps), "%q", c.maps)
+		assert.Equal(t, c.lacks, lackPlugin(c.maps, new(site).isOurFile), "%q", c.maps)
 	}
 }
 

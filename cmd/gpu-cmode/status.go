@@ -44,7 +44,8 @@ func status(o options) []error {
 	if err != nil {
 		return []error{err}
 	}
-	gpus, err := h.Status()
+	h.findCards()
+	gpus, err := h.Status(h.cards)
 	faults := h.faultsOf(gpus, err)
 	if err != nil && len(faults) > 0 {
 		return faults
@@ -52,7 +53,7 @@ func status(o options) []error {
 	// For such a fault a job on any GPU may be refused.
 	ofNode := h.CheckState()
 	if !h.keptOut && err == nil {
-		ofNode = cmp.Or(ofNode, h.checkFiles(gpus))
+		ofNode = cmp.Or(ofNode, h.checkFiles())
 	}
 	if ofNode != nil {
 		faults = append(faults, ofNode)

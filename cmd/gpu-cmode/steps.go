@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"gpu_cmode/internal/config"
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/inventory"
 )
 
 // This file says what is left to do on a host after enable or disable.
@@ -21,9 +21,8 @@ type hostFacts struct {
 
 func (s *site) hostFacts() (f hostFacts) {
 	f.sendsConfig = s.sendsConfig()
-	files, _ := fence.ListFiles("")
-	f.hasGPUs = fence.HasNVIDIA("", files)
-	f.runsSlurmd, f.slurmdLacksUs = findSlurmd()
+	f.hasGPUs = inventory.ListFiles("").HasNVIDIA
+	f.runsSlurmd, f.slurmdLacksUs = slurmdRuns(), s.slurmdLacksPlugin()
 	_, err := os.Lstat("/etc/systemd/system/multi-user.target.wants/gpu-cmode-reset.service")
 	f.resetsAtEachBoot = err == nil
 	return f

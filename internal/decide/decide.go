@@ -4,13 +4,10 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/nvidia"
 )
-
-// The cases in this file are the rows of "A request is met or refused" in docs/promises.md, in the same order.
 
 // Decide is the rule behind promises 1 and 4.
 func Decide(f Facts) Decision {
@@ -18,190 +15,108 @@ func Decide(f Facts) Decision {
 	if s.needsJob() && f.Job == nil {
 		return Decision{NeedsJob: true}
 	}
-	d := Decision{Firmness: s.firmness(), Doubt: s.doubtAboutOwner(), step: s}
+	d := Decision{Priority: s.priority(), Reason: s.reasonInOwner(), step: s}
 	switch {
-	case s.hasNothingToSet(d.Doubt), d.Doubt != nil && f.Ask.Source == FromPartition:
+	case s.hasNothingToSet(d.Reason), d.Reason != nil && f.Ask.Source == FromPartition:
 		d.Tasks = s.all(Task{})
 	case f.Ask.Refusal != nil:
 		d.Tasks = s.all(Task{Verdict: Refuse, Err: f.Ask.Refusal})
 	case s.Err != nil:
 		d.Tasks = s.all(s.refusal(TheGPUs, s.Err))
-	case len(s.open.Usable) > 0 && f.Driver == nil:
+	case s.canOpenAGPU() && !f.Node.AskedDriver:
 		return Decision{NeedsDriver: true}
 	default:
 		d.decideWithDriver(s)
 	}
 	for i, task := range s.Tasks {
-		d.Tasks[i].Usable = task.Usable
+		d.Tasks[i].Usable = s.usable(task)
 	}
 	return d
 }
 
-func (s step) hasNothingToSet(doubt *Reason) bool {
-	return !s.Ask.Asks() || s.List == "" && len(s.open.Usable) == 0 || s.list == "" && doubt == nil
+func (s step) canOpenAGPU() bool { return len(s.usable(s.tasks)) > 0 }
+
+func (s step) hasNothingToSet(reason *Reason) bool {
+	return !s.Ask.Asks() || !s.hasOwnGPUs && !s.canOpenAGPU() || s.numberList == "" && reason == nil
 }
 
-// needsJob is true for a step that Slurm gave no GPU, but that can open its job's. Without a fence, that is
-// every srun in a job that has its GPUs through --exclusive, and so also the ranks of mpirun.
+// needsJob is true for a step that Slurm gave no GPU, but that can open its job's. Without a device cgroup,
+// that is every srun in a job that has its GPUs through --exclusive, and so also the ranks of mpirun.
 func (s step) needsJob() bool {
 	switch {
-	case s.List != "" || len(s.open.Usable) == 0 || s.Ask.Asks() && s.doubtAboutSharing() != nil:
+	case s.hasOwnGPUs || !s.canOpenAGPU() || s.Ask.Asks() && s.reasonInSharing() != nil:
 		return false
-	case s.Ask.JobWide:
-		return s.Ask.Asks()
+	case s.Ask.JobWide && s.Ask.Asks():
+		return true
 	}
-	return !s.open.Exists() && (s.Ask.Asks() || s.AwaitsRepair)
+	return !s.tasks.IsRestricted() && (s.Ask.Asks() || s.AwaitsRepair)
 }
 
-func (s step) firmness() Firmness {
-	onNode := len(s.open.Usable)
-	if s.Slurm.Listed {
-		onNode = s.Slurm.Count("gpu")
-	}
-	isTyped := s.Ask.Asks() && s.Ask.Source == FromOption
+func (s step) priority() Priority {
+	hasOption := s.Ask.Asks() && s.Ask.Source == FromOption
 	switch {
-	// Its job has only a part of the node, so the step has turned the GPUs down, as with --gres=none.
-	case s.List == "" && s.list != "" && len(s.granted) < onNode && !isTyped && !s.Ask.JobWide:
-		return NeverRefuses
+	case s.hasTurnedGPUsDown() && !hasOption && !s.Ask.JobWide:
+		return Optional
 	case s.Ask.Source == FromJob, s.Ask.Source == FromPartition:
-		return Yields
-	case s.List == "" && s.Ask.Source == FromVariable && s.Ask.Request == s.Ask.Outer:
-		return Yields
+		return Inherited
+	case !s.hasOwnGPUs && s.Ask.Source == FromVariable && s.Ask.Request == s.Ask.Outer:
+		return Inherited
 	}
-	return MustBeMet
+	return Required
 }
 
-const (
-	addGres     = "add --gres, as in --gres=gpu:1"
-	otherNode   = "use another node"
-	setFence    = "set TaskPlugin=task/cgroup, and ConstrainDevices=yes in cgroup.conf"
-	setSelect   = "set SelectType=select/cons_tres"
-	listAllGPUs = "gres.conf must list every GPU of the node, and Gres= must count them"
-)
-
-// doubtAboutNode is for a node on which no GPU is ever one job's alone. Slurm's list means nothing there.
-func (s step) doubtAboutNode() *Reason {
-	switch {
-	case s.Slurm.NoConsume():
-		return &Reason{"other jobs may share it (its GRES is no_consume)", otherNode, "take no_consume out of Gres="}
-	case !s.Slurm.Listed:
-	case s.Slurm.Count("gpu") == 0 && s.Cards.Misnamed != "":
-		cure := fmt.Sprintf("write Name=gpu Type=%.64s in gres.conf, and the same GRES in slurm.conf", s.Cards.Misnamed)
-		return askSite("the GRES of this node's GPUs is not named gpu", cure)
-	case s.Slurm.Count("gpu") == 0:
-		return askSite("Slurm does not assign this node's GPUs to jobs", "list the GPUs in gres.conf and Gres=")
-	case s.Slurm.Linear:
-		return &Reason{"under select/linear, Slurm does not say which GPUs a job has", "ask for no mode, or have the site " + setSelect, setSelect}
+// hasTurnedGPUsDown recognizes "srun --gres=none". Under --exclusive, Slurm also assigns
+// a step no GPU, but there its job has the whole node.
+func (s step) hasTurnedGPUsDown() bool {
+	onNode := len(s.tasks.Usable)
+	if s.slurm.Listed {
+		onNode = s.Node.Counted()
 	}
-	return nil
-}
-
-func askSite(cause, siteCure string) *Reason {
-	return &Reason{cause, otherNode + ", or have the site " + siteCure, siteCure}
-}
-
-// doubtAboutSharing is for GPUs that Slurm gives to several jobs at once.
-func (s step) doubtAboutSharing() *Reason {
-	hasGres := func(kind string) bool { return s.Slurm.Gres == "" || s.Slurm.Count(kind) > 0 }
-	switch {
-	case s.doubtAboutNode() != nil:
-		return s.doubtAboutNode()
-	case s.Shard && hasGres("shard"):
-		return &Reason{Cause: "other jobs may share it (" + ShardVar + " is set)", Cure: "ask for a whole GPU"}
-	case s.MPSShare && hasGres("mps"):
-		return &Reason{Cause: "other jobs may share it (" + MPSShareVar + " is set)", Cure: "ask for a whole GPU"}
-	}
-	return nil
-}
-
-// doubtAboutOwner returns why the step's GPUs may not be its job's alone. It needs no driver.
-func (s step) doubtAboutOwner() *Reason {
-	switch {
-	case s.doubtAboutSharing() != nil:
-		return s.doubtAboutSharing()
-	case s.Job != nil && s.Job.Err != nil:
-		return &Reason{Cause: "Slurm does not say which GPUs are the job's (" + s.Job.Err.Error() + ")", Cure: addGres}
-	case s.list == "" && s.Ask.Source == FromOption && !s.Ask.JobWide:
-		return &Reason{Cause: "Slurm gave this step no GPU", Cure: addGres}
-	case s.list == "":
-		return nil
-	case s.List == "" && s.Slurm.MayShareGPUs():
-		return &Reason{Cause: "Slurm gave this step no GPU, and other jobs may share those of its job", Cure: addGres}
-	case s.Slurm.MixesShardsAndWholeGPUs():
-		return askSite("this Slurm may also have given it to a job with a shard", "give the node's GPUs a Type= or Cores= in gres.conf, or upgrade Slurm to 23.11.5")
-	}
-	return nil
-}
-
-// doubtAboutCards returns why we cannot tell which cards Slurm's list means.
-func (s step) doubtAboutCards() *Reason {
-	const wholeNode = "ask for all of the node's GPUs, or have the site " + setFence
-	present := s.gpus.Count(s.Worker.Usable) + len(s.Worker.Denied)
-	uuids := slices.DeleteFunc(slices.Clone(s.Visible), func(name string) bool { return !strings.HasPrefix(name, "GPU-") })
-	opensSpareCard := !s.dropped && len(s.gpus.Among(s.spare)) > 0
-	switch {
-	case opensSpareCard && !s.Slurm.Constrained:
-		return askSite("the node has a card that is not Slurm's, and no device fence shows which GPUs are this job's", setFence)
-	case opensSpareCard:
-		return askSite("slurmd gives out a card that gres.conf no longer lists", "restart slurmd")
-	case s.countIsKnown() && present > s.slurmKnows(): // no fence keeps a task from a GPU that Slurm does not know
-		return &Reason{fmt.Sprintf("the node has %d GPUs, but Slurm knows %d", present, s.slurmKnows()), listAllGPUs, listAllGPUs}
-	case s.hasOnlyMIGInstances():
-		return nil
-	case s.needsList() && s.Slurm.Constrained && !s.opensOnlyItsOwn() && s.slurmKnows() > 0:
-		return &Reason{"Slurm is told to fence off other jobs' GPUs, but has not", otherNode + "; slurmd's log may say why", "see that gres.conf has File=, and restart slurmd"}
-	case (!s.needsList() || s.Slurm.Constrained) && !s.opensOnlyItsOwn():
-		cause := fmt.Sprintf("the step can use %s, but Slurm gave it %d of them", strings.Join(nvidia.Paths(s.stepOpens()), ", "), len(s.granted))
-		return &Reason{cause, listAllGPUs, listAllGPUs}
-	case !s.needsList() || s.Slurm.Constrained:
-		return nil
-
-	// The step has a part of a node with no fence. We may take the list for NVML's indices only where it can mean nothing else.
-	case len(s.gpus.WithMIG()) > 0:
-		return askSite("the node has MIG, and no device fence shows which GPUs are this job's", setFence)
-	case s.Worker.OtherVendor && s.slurmKnows() > len(s.Worker.Usable):
-		return &Reason{"the node has GPUs of several vendors, and no device fence shows which are this job's", wholeNode, setFence}
-	case s.opensOnlyItsOwn():
-		return nil
-	case slices.ContainsFunc(uuids, func(uuid string) bool { return !s.listHas(uuid) }):
-		return &Reason{"CUDA_VISIBLE_DEVICES names other GPUs than Slurm's list", wholeNode, setFence}
-	case s.modelsDiffer() && !s.BusOrder && (len(uuids) == 0 || len(uuids) < len(s.Visible)):
-		return &Reason{"the node's GPUs are of different models, and CUDA may number them otherwise than Slurm", "export CUDA_DEVICE_ORDER=PCI_BUS_ID", setFence}
-	}
-	return nil
+	return !s.hasOwnGPUs && s.numbers != nil && len(s.numbers) < onNode && !s.slurm.GresConf.NoDevices
 }
 
 func (d *Decision) decideWithDriver(s step) {
-	var ofCards *Reason
-	if s.hasCards() && s.list != "" {
-		ofCards = s.doubtAboutCards()
+	hasCards := s.Node.AskedDriver && s.Node.DriverErr == nil
+	var areKnown bool
+	switch {
+	case s.slurm.GresConf.NoDevices:
+	case s.numbers == nil: // the step shares its GPUs, and Slurm has not named them
+		areKnown = s.tasks.IsRestricted() || s.slurm.Constrained && s.slurm.NoConsume()
+	case hasCards:
+		reason := s.reasonInCards()
+		d.Reason, areKnown = cmp.Or(d.Reason, reason), reason == nil
 	}
-	d.Doubt = cmp.Or(d.Doubt, ofCards)
-	meansAll := ofCards != nil || s.list == ""
-	for _, task := range s.Tasks {
-		found := s.find(task, meansAll)
-		d.Tasks = append(d.Tasks, s.decideTask(found, d.Doubt))
-		d.OpensOthers = d.OpensOthers || found.err != nil && !s.isFenced()
+	// Slurm itself names MIG instances by their UUIDs.
+	byUUID := areKnown && s.Node.Counted() > 0 && s.seesUnmanagedCard() && s.hasDeviceCgroup() && s.instances() == 0
+	for _, access := range s.Tasks {
+		task := s.decideTask(s.find(access, areKnown), d.Reason)
+		task.ByUUID = byUUID && task.GPUs != nil
+		d.Tasks = append(d.Tasks, task)
 	}
-	d.Unfenced = !s.isFenced() && !s.Slurm.Constrained
-	d.OpensOthers = s.hasCards() && (d.OpensOthers || meansAll || s.needsList() && !s.opensOnlyItsOwn())
+	d.NoDeviceCgroup = !s.hasDeviceCgroup()
+	d.OpensOthers = hasCards && (!areKnown || !s.hasDeviceCgroup() && !s.hasWholeNode() && !s.hasEveryNumber())
 }
 
 // The reasons that are about a task's own cards.
 var (
-	errOtherVendor = &Reason{Cause: "they are not NVIDIA's, and have no compute modes", Cure: "ask for shared, or for no mode"}
-	errMIG         = &Reason{Cause: "a MIG instance has no compute modes", Cure: "ask for shared, for no mode, or for a GPU without MIG"}
-	errMIGDaemon   = &Reason{Cause: "MIG is on, and the daemon is for whole GPUs", Cure: "use a GPU without MIG, or ask for no mode"}
-	errNoDevice    = &Reason{"the task can use no /dev/nvidiaN", "is the NVIDIA driver loaded?", "correct File= in gres.conf, or keep the node out with node_allow=none:NODE"}
+	errOtherVendor = &Reason{Cause: "they are not NVIDIA's, and have no compute modes", Advice: "ask for shared, or for no mode"}
+	errMIG         = &Reason{Cause: "a MIG instance has no compute modes", Advice: "ask for shared, for no mode, or for a GPU without MIG"}
+	errMIGDaemon   = &Reason{Cause: "MIG is on, and the daemon is for whole GPUs", Advice: "use a GPU without MIG, or ask for no mode"}
+	errNoDevice    = &Reason{
+		"the task can use no /dev/nvidiaN", "is the NVIDIA driver loaded?",
+		"correct File= in gres.conf, or keep the node out with node_allow=none:NODE",
+	}
 	// The sample prolog for gres/mps takes any MPS process for its own, and sets the node down.
-	errGresMPS = &Reason{"the node has Slurm's gres/mps, which cannot run beside this daemon", otherNode + ", or ask for shared", "take mps out of this node's modes with node_allow="}
+	errGresMPS = &Reason{
+		"the node has Slurm's gres/mps, which cannot run beside this daemon", otherNode + ", or ask for shared",
+		"take mps out of this node's modes with node_allow=",
+	}
 )
 
-func (s step) decideTask(found found, doubt *Reason) Task {
+func (s step) decideTask(found found, reason *Reason) Task {
 	isDefault, mig := s.Ask.Source == FromPartition, found.gpus.WithMIG()
-	byUUID := s.dropped && s.gpus.Count(s.spare) > 0 && s.instances() == 0 // Slurm itself names MIG instances by their UUIDs
 	switch {
-	case doubt != nil && isDefault:
+	case reason != nil && isDefault:
 		return Task{}
 	case found.isOtherVendors && s.Ask.Mode == nvidia.Shared: // any number of processes can use such a GPU
 		return Task{Verdict: Claim}
@@ -213,21 +128,22 @@ func (s step) decideTask(found found, doubt *Reason) Task {
 		return s.refusal(found.subject, found.err)
 	case len(found.gpus) == 0:
 		return Task{}
-	case doubt != nil && s.Ask.MPS:
-		return s.refusal(found.first(), &Reason{doubt.Cause + ", and the daemon is for whole GPUs that are the job's alone", doubt.Cure, doubt.SiteCure})
-	case doubt != nil:
-		return Task{Verdict: Check, GPUs: found.gpus, ByUUID: byUUID}
+	case reason != nil && s.Ask.MPS:
+		cause := reason.Cause + ", and the daemon is for whole GPUs that are the job's alone"
+		return s.refusal(found.first(), &Reason{cause, reason.Advice, reason.SiteAdvice})
+	case reason != nil:
+		return Task{Verdict: LeaveUnchanged, GPUs: found.gpus}
 	case len(mig) > 0 && s.Ask.MPS:
 		return s.refusal(found.first(), errMIGDaemon)
 	case len(mig) > 0 && s.Ask.Mode != nvidia.Shared && !isDefault:
 		return s.refusal(nvidia.Path(mig[0].Device), errMIG)
-	case s.Ask.MPS && s.Slurm.Count("mps") > 0:
+	case s.Ask.MPS && s.slurm.Count("mps") > 0:
 		return s.refusal(found.first(), errGresMPS)
 	}
-	return Task{Verdict: Claim, GPUs: found.gpus, ByUUID: byUUID}
+	return Task{Verdict: Claim, GPUs: found.gpus}
 }
 
-// Verify is the second half of the verdict Check, for one GPU. A MIG instance counts as shared.
+// Verify is the second half of the verdict LeaveUnchanged, for one GPU. A MIG instance counts as shared.
 func (d Decision) Verify(gpu nvidia.GPU, modeOf func(uuid string) (nvidia.Mode, error)) (err error) {
 	mode := nvidia.Shared
 	if !gpu.MIG {
@@ -236,7 +152,7 @@ func (d Decision) Verify(gpu nvidia.GPU, modeOf func(uuid string) (nvidia.Mode, 
 	if err != nil || mode == d.step.Ask.Mode {
 		return err
 	}
-	return &Reason{fmt.Sprintf("%s, so it stays %s", d.Doubt.Cause, mode), d.Doubt.Cure, d.Doubt.SiteCure}
+	return &Reason{fmt.Sprintf("%s, so it stays %s", d.Reason.Cause, mode), d.Reason.Advice, d.Reason.SiteAdvice}
 }
 
 // TheGPUs is the subject of an error that is about no GPU in particular.
@@ -252,3 +168,34 @@ func (s step) refusal(subject string, err error) Task {
 }
 
 func (s step) all(task Task) []Task { return slices.Repeat([]Task{task}, len(s.Tasks)) }
+
+// Numbers returns Slurm's numbers for the step's GPUs, or else for its job's.
+func (d Decision) Numbers() []int { return d.step.numbers }
+
+// OfStep returns the whole GPUs of all the tasks. If the worker can open no more GPUs than Slurm
+// gave the step, those are all the step's, so it also returns those that no task is bound to.
+func (d Decision) OfStep() nvidia.GPUs {
+	s := d.step
+	var devices []int
+	if own := s.usable(s.Node.Own); s.hasDeviceCgroup() && len(own) <= len(s.numbers) {
+		devices = slices.Clone(own)
+	}
+	for _, task := range d.Tasks {
+		devices = append(devices, task.GPUs.Devices()...)
+	}
+	return s.Node.GPUs.Among(devices).Whole()
+}
+
+// Includes guesses, without the driver, whether a GPU is the step's. That is good enough for
+// a repair, which only gives a GPU the mode that it should have.
+func (d Decision) Includes(device, index int) bool {
+	s := d.step
+	usable := s.usable(s.tasks)
+	if s.isRestricted() || s.hasWholeNode() {
+		return slices.Contains(usable, device)
+	}
+	if s.numbersFollowDevices() {
+		index = slices.Index(usable, device)
+	}
+	return slices.Contains(s.numbers, index)
+}

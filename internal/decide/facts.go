@@ -1,12 +1,12 @@
 // Package decide says what becomes of each task's request. The launch of a step and gpu-cmode check both
-// ask it. This file has the question and the answer, decide.go the rules, and gpus.go the lookup of a task's cards.
+// ask it. This file has the question and the answer, and decide.go the flow. owner.go asks whether the
+// step's GPUs are its job's alone, and cards.go which cards they are.
 package decide
 
 import (
 	"gpu_cmode/internal/config"
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/inventory"
 	"gpu_cmode/internal/nvidia"
-	"gpu_cmode/internal/slurmconf"
 )
 
 // Ask is a step's request. The zero value asks for nothing.
@@ -39,7 +39,7 @@ func (a Ask) Asks() bool { return a.Mode != "" || a.Refusal != nil }
 
 // Grant is what a step's variables say about its GPUs.
 type Grant struct {
-	List     string   // Slurm's positions in the node's GRES list, as in "0,2"
+	Assigned string   // the GPUs that Slurm assigned to the step: positions in the node's GRES list, as in "0,2"
 	Visible  []string // CUDA_VISIBLE_DEVICES
 	BusOrder bool     // CUDA_DEVICE_ORDER makes CUDA number the GPUs as NVML does
 	Shard    bool     // ShardVar is set
@@ -56,32 +56,22 @@ const (
 type Facts struct {
 	Ask Ask
 	Grant
-	Slurm slurmconf.Node
-	Cards fence.Cards
+	Node inventory.Inventory // as the worker finds it
 
-	Tasks        []fence.Fence
-	Worker       fence.Fence
-	WorkerInStep bool // the worker has the step's fence; in a numbered step on cgroup v2 it has the job's
-	HasNVIDIA    bool // the kernel sees such a card
+	Tasks []inventory.Access
+	// WorkerInStep says that the worker is in the step's device cgroup. In a numbered step on cgroup v2, it is in the job's.
+	WorkerInStep bool
 
 	AwaitsRepair bool  // some GPU of the node does, and a step with no request must know whether that GPU is its job's
 	Err          error // why no claim can be made on this node
 
-	// These two are slow to get. They are nil until a Decision needs them.
-	Job    *Job
-	Driver *Driver
+	Job *Job // it is slow to get, so it is nil until a Decision needs it
 }
 
-// Job is the list of the job's GPUs on this node.
+// Job is the GPUs that Slurm assigned to the step's job on this node.
 type Job struct {
-	List string
-	Err  error
-}
-
-// Driver is the driver's list of GPUs.
-type Driver struct {
-	GPUs nvidia.GPUs
-	Err  error
+	Assigned string
+	Err      error
 }
 
 // Decision is the answer for a step. With NeedsJob or NeedsDriver it says nothing else: get that fact, and ask again.
@@ -89,11 +79,11 @@ type Decision struct {
 	NeedsJob, NeedsDriver bool
 
 	Tasks    []Task
-	Firmness Firmness
-	Doubt    *Reason // why the verdict is Check
+	Priority Priority
+	Reason   *Reason // why the verdict is LeaveUnchanged
 
-	Unfenced    bool // nothing keeps the step's processes from other jobs' GPUs
-	OpensOthers bool // the driver now has GPUs open that may be other jobs'
+	NoDeviceCgroup bool // nothing keeps the step's processes from other jobs' GPUs
+	OpensOthers    bool // the driver now has GPUs open that may be other jobs'
 
 	step step
 }
@@ -101,9 +91,9 @@ type Decision struct {
 // Task is the decision for one task.
 type Task struct {
 	Verdict Verdict
-	Usable  []int       // the devices that it can open
-	GPUs    nvidia.GPUs // for Claim and Check
-	ByUUID  bool        // CUDA counts a spare card, and Slurm does not, so its numbers would name other GPUs
+	Usable  []int       // the devices that it can open, less those that Slurm does not manage
+	GPUs    nvidia.GPUs // for Claim and LeaveUnchanged
+	ByUUID  bool        // CUDA counts a card that Slurm does not manage, so Slurm's numbers would name other GPUs
 	Err     error       // for Refuse: the whole message
 }
 
@@ -112,27 +102,38 @@ type Verdict int
 
 // The verdicts.
 const (
-	Nothing Verdict = iota // there is nothing to set: repair the GPUs, and run
-	Claim                  // the GPUs are the job's alone
-	Check                  // the GPUs may be meant, but must not change: run if they have the mode already
+	Nothing        Verdict = iota // there is nothing to set: repair the GPUs, and run
+	Claim                         // the GPUs are the job's alone
+	LeaveUnchanged                // the GPUs may be another job's too: run only if they have the mode already
 	Refuse
 )
 
-// Firmness is how firmly a request binds.
-type Firmness int
+// Priority says what a request counts for beside those of other steps.
+type Priority int
 
-// The degrees.
+// The priorities.
 const (
-	MustBeMet    Firmness = iota
-	Yields                // any other step on the GPU decides its mode, and neither step is refused for that
-	NeverRefuses          // it yields, and the step runs whatever happens
+	Required  Priority = iota // the step gets its mode, or is refused
+	Inherited                 // any other step on the GPU decides its mode, and neither step is refused for that
+	Optional                  // the same, and the step also runs if the mode cannot be set
 )
 
 // Reason says why a request cannot be met, and what would work.
 type Reason struct {
-	Cause    string
-	Cure     string // for the user
-	SiteCure string // for the administrator; empty if the card itself lacks the mode
+	Cause      string
+	Advice     string // for the user
+	SiteAdvice string // for the administrator; empty if the card itself lacks the mode
 }
 
-func (r *Reason) Error() string { return r.Cause + ": " + r.Cure }
+func (r *Reason) Error() string { return r.Cause + ": " + r.Advice }
+
+const (
+	addGres          = "add --gres, as in --gres=gpu:1"
+	otherNode        = "use another node"
+	constrainDevices = "set TaskPlugin=task/cgroup, and ConstrainDevices=yes in cgroup.conf"
+)
+
+// forSite returns a reason that only an administrator can remove.
+func forSite(cause, siteAdvice string) *Reason {
+	return &Reason{cause, otherNode + ", or have the site " + siteAdvice, siteAdvice}
+}

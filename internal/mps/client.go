@@ -56,15 +56,15 @@ func numbers(count int) string {
 	return strings.Join(names, ",")
 }
 
-// Pick returns the daemon for a task that can use these devices. If its GPUs have daemons
-// but none can serve it, it returns a warning.
-func (all Holds) Pick(usable, granted []int, inherited string) (client *Client, warning string) {
+// Pick returns the daemon for a task that can use these devices, in a step to which Slurm has assigned so
+// many GPUs. If the task's GPUs have daemons but none can serve it, it returns a warning.
+func (all Holds) Pick(usable []int, assigned int, isSteps func(device, index int) bool, inherited string) (client *Client, warning string) {
 	for _, daemon := range all {
 		gpus := slices.DeleteFunc(slices.Clone(daemon.GPUs), func(gpu nvidia.GPU) bool {
-			return !slices.Contains(usable, gpu.Device) || (daemon.Unfenced && !slices.Contains(granted, gpu.Index))
+			return !slices.Contains(usable, gpu.Device) || (daemon.Unfenced && !isSteps(gpu.Device, gpu.Index))
 		})
 		// A client sees no GPU beyond its daemon's, so the task would lose the others.
-		servesAll := len(gpus) >= min(len(usable), len(granted))
+		servesAll := len(gpus) >= min(len(usable), assigned)
 		switch {
 		case len(gpus) == 0:
 		case daemon.Died:

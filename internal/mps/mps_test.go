@@ -152,7 +152,7 @@ func TestTaskWithoutARequestGetsADaemonOrAWarning(t *testing.T) {
 		"never the job's name":  {Holds{first}, []int{0}, "", first.Pipes(), "^$"},
 		"it has died":           {Holds{dead}, []int{0}, "", "", "has died"},
 	} {
-		client, warning := c.daemons.Pick(c.usable, c.usable, c.inherited)
+		client, warning := c.daemons.Pick(c.usable, len(c.usable), nil, c.inherited)
 		assert.Equal(t, c.pipes, cmp.Or(client, &Client{}).Pipes, name)
 		assert.Regexp(t, c.warning, warning, name)
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -35,6 +36,14 @@ func (l Line) find(key string) setting {
 
 // Get returns a key's value, or "".
 func (l Line) Get(key string) string { return l.find(key).value }
+
+// getOr is Get for a key that a line can inherit. An empty value, as in Gres="", is the line's own too.
+func (l Line) getOr(key, inherited string) string {
+	if s := l.find(key); s.key != "" {
+		return s.value
+	}
+	return inherited
+}
 
 // Names returns what a key's hostlist expands to.
 func (l Line) Names(key string) []string { return l.find(key).names }
@@ -70,8 +79,8 @@ func includedName(text string) (name string, ok bool) {
 func (c *Conf) include(path, name string, depth int) error {
 	name = strings.ReplaceAll(name, "%c", strings.ToLower(c.Get("clustername")))
 	// From 23.02 a name is relative to slurm.conf; before, to the file that includes it.
-	paths := Glob(beside(c.path, name))
-	if near := Glob(beside(path, name)); paths == nil || near != nil && release < "23.02" {
+	paths := includedFiles(beside(c.path, name))
+	if near := includedFiles(beside(path, name)); paths == nil || near != nil && release < "23.02" {
 		paths = near
 	}
 	if paths == nil && !strings.Contains(name, "*") {
@@ -88,11 +97,20 @@ func (c *Conf) include(path, name string, depth int) error {
 	return nil
 }
 
+// includedFiles takes a path for a pattern only if it has a "*".
+func includedFiles(path string) []string {
+	if strings.Contains(path, "*") {
+		return Glob(path)
+	}
+	if _, err := os.Lstat(path); err != nil {
+		return nil
+	}
+	return []string{path}
+}
+
 func (c *Conf) add(path string, l Line) error {
 	for i, s := range l {
-		if s.value != "" {
-			c.values[s.key] = s.value
-		}
+		c.values[s.key] = s.value
 		if !slices.Contains(hostlistKeys, s.key) {
 			continue
 		}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"io/fs"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -54,6 +55,8 @@ type GresConf struct {
 	Others      []Named    // the lines of any other GRES, except those that share GPUs
 	AutoDetect  string     // in lower case; empty if it is off
 	HasTopology bool       // they have a Type= or Cores=, or Slurm detects those
+	EnvUUID     bool       // under Flags=env_uuid, Slurm puts the UUIDs that it has detected into CUDA_VISIBLE_DEVICES
+	NoDevices   bool       // File= names plain files. Slurm then sets no variable for the GPUs, and denies none.
 	Missing     bool       // there is no such file
 	Err         error      // why the file cannot be read
 }
@@ -64,13 +67,13 @@ type Named struct {
 	Files []string
 }
 
-func (c *Conf) gresConf(node string) (g GresConf) {
+func (c *Conf) gresConf(node string, count int) (g GresConf) {
 	file, err := c.readBeside("gres.conf")
 	g.Missing = errors.Is(err, fs.ErrNotExist)
 	if !g.Missing {
 		g.Err = err
 	}
-	everywhere, here := c.Get("autodetect"), ""
+	everywhere, here, flags := c.Get("autodetect"), "", ""
 	for _, l := range file.lines {
 		switch {
 		case l.Get("nodename") == "":
@@ -89,6 +92,7 @@ func (c *Conf) gresConf(node string) (g GresConf) {
 			if files := l.Names("multiplefiles"); l.Get("multiplefiles") != "" {
 				g.Files = append(g.Files, files)
 			}
+			flags += strings.ToLower(l.Get("flags")) + ","
 			g.HasTopology = g.HasTopology || cmp.Or(l.Get("type"), l.Get("cores"), l.Get("cpus")) != ""
 		default:
 			g.Others = append(g.Others, Named{l.Get("name"), append(each, l.Names("multiplefiles")...)})
@@ -98,5 +102,17 @@ func (c *Conf) gresConf(node string) (g GresConf) {
 		g.AutoDetect = detect
 	}
 	g.HasTopology = g.HasTopology || g.AutoDetect != ""
+	g.EnvUUID = strings.Contains(flags, "env_uuid") && g.AutoDetect != ""
+	g.NoDevices = arePlainFiles(g.Files) && len(g.Files) >= count
 	return g
+}
+
+// arePlainFiles reports whether the GPUs have files, all of which exist and are no devices.
+func arePlainFiles(gpus [][]string) bool {
+	for _, path := range slices.Concat(gpus...) {
+		if info, err := os.Stat(path); err != nil || info.Mode()&fs.ModeDevice != 0 {
+			return false
+		}
+	}
+	return len(gpus) > 0
 }

@@ -20,6 +20,7 @@ type Node struct {
 	StepLimit, EpilogLimit time.Duration
 	GresConf               GresConf
 	Version                string // of the running Slurm, as in "23.11.4". The caller sets it.
+	Err                    error  // why slurm.conf cannot be read, so that nothing else is known. The caller sets it.
 }
 
 // Node describes a node. Its limits are those after which Slurm drains it; 0 is none.
@@ -34,18 +35,18 @@ func (c *Conf) Node(name string) Node {
 		Contained:   c.Lists("prologflags", "contain") || c.Lists("prologflags", "x11"),
 		StepLimit:   seconds(cmp.Or(c.Get("unkillablesteptimeout"), "60")),
 		EpilogLimit: seconds(cmp.Or(c.Get("epilogtimeout"), c.Get("prologepilogtimeout"))),
-		GresConf:    c.gresConf(name),
 	}
 	node.Linear = c.Get("selecttype") == "select/linear" || c.Get("selecttype") == "" && release < "23.11"
 	inherited := ""
 	for _, l := range c.lines {
 		if strings.EqualFold(l.Get("nodename"), "default") {
-			inherited = cmp.Or(l.Get("gres"), inherited)
+			inherited = l.getOr("gres", inherited)
 		} else if slices.Contains(l.Names("nodename"), name) {
-			node.Listed, node.Gres = true, cmp.Or(l.Get("gres"), inherited)
+			node.Listed, node.Gres = true, l.getOr("gres", inherited)
 		}
 	}
 	node.Dynamic = !node.Listed
+	node.GresConf = c.gresConf(name, node.Count("gpu"))
 	return node
 }
 
@@ -67,7 +68,13 @@ func (n Node) Count(kind string) (count int) {
 // starts the prolog, that can be another node's list. With several types of GPU, it has only those of the last.
 func (n Node) PrologKnowsGPUs() bool {
 	types := slices.DeleteFunc(parseGres(n.Gres), func(r resource) bool { return r.name != "gpu" })
-	return n.Contained && n.Listed && len(types) <= 1
+	return n.Contained && n.Listed && len(types) <= 1 && !n.GresConf.NoDevices
+}
+
+// DetectsNVIDIA reports whether Slurm finds NVIDIA's cards by itself. A dynamic node can be told so on slurmd's command line.
+func (n Node) DetectsNVIDIA() bool {
+	detect := n.GresConf.AutoDetect
+	return strings.Contains(detect, "nv") || strings.Contains(detect, "full") || n.GresConf.Missing && n.Dynamic
 }
 
 // NoConsume reports whether Slurm gives the node's GPUs to any number of jobs at once.

@@ -227,3 +227,35 @@ func TestOnlyAnOldSlurmWithoutTopologyMixesShardsAndWholeGPUs(t *testing.T) {
 		assert.Equal(t, c.mixes, node.MixesShardsAndWholeGPUs(), c)
 	}
 }
+
+func TestEmptyValueCancelsAnEarlierOne(t *testing.T) {
+	conf := load(t, `PrologFlags=contain
+		PrologFlags=""
+		NodeName=DEFAULT Gres=gpu:4
+		NodeName=cancels Gres=""
+		NodeName=inherits
+		NodeName=DEFAULT Gres=""
+		NodeName=later`)
+	for node, count := range map[string]int{"cancels": 0, "inherits": 4, "later": 0} {
+		assert.Equal(t, count, conf.Node(node).Count("gpu"), node)
+	}
+	assert.False(t, conf.Node("later").Contained)
+}
+
+func TestIncludeWithoutAStarIsNoPattern(t *testing.T) {
+	assert.Equal(t, "a", load(t, "Include rack[1].conf", "rack[1].conf", "ClusterName=a").Get("clustername"))
+}
+
+func TestGPUsHaveNoDevicesOnlyIfGresConfShowsIt(t *testing.T) {
+	plain := etc(t, "gpu0", "", "gpu1", "")
+	for gres, want := range map[string]bool{
+		"Name=gpu File=" + plain + "/gpu[0-1]":                   true,
+		"Name=gpu File=" + plain + "/gpu0,/dev/null":             false,
+		"Name=gpu File=" + plain + "/gpu[1-2]":                   false,
+		"AutoDetect=nvml\nName=gpu File=" + plain + "/gpu0":      false,
+		"AutoDetect=nvml\nName=gpumem Count=24G Flags=CountOnly": false,
+	} {
+		node := load(t, "PrologFlags=contain\nNodeName=n1 Gres=gpu:2", "gres.conf", gres).Node("n1")
+		assert.Equal(t, []bool{want, !want}, []bool{node.GresConf.NoDevices, node.PrologKnowsGPUs()}, gres)
+	}
+}

@@ -5,17 +5,15 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
-	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"gpu_cmode/cmode"
 	"gpu_cmode/internal/nvidia"
+	"gpu_cmode/internal/slurmcmd"
 	"gpu_cmode/internal/slurmconf"
 	"gpu_cmode/internal/timed"
 )
@@ -57,19 +55,15 @@ func (w worker) controller(channel socket) controller {
 		if err != nil {
 			return "", err
 		}
-		cmd := exec.CommandContext(ctx, filepath.Join(slurmstepd, "../../bin", program), args...)
+		path, err := slurmcmd.Find(slurmstepd, program)
+		if err != nil {
+			return "", err
+		}
+		var env []string
 		if conf := w.env["SLURM_CONF"]; conf != "" {
-			cmd.Env = []string{"SLURM_CONF=" + conf}
+			env = []string{"SLURM_CONF=" + conf}
 		}
-		cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-		output, err := timed.Start(cmd.Output).Wait(ctx) // if a site's wrapper is killed, its child still has the pipe
-		switch {
-		case err != nil && ctx.Err() != nil:
-			return "", errors.New(program + " did not answer in time")
-		case err != nil:
-			return "", fmt.Errorf("%s failed: %w", program, err)
-		}
-		return string(output), nil
+		return slurmcmd.Run(ctx, env, path, args...)
 	}}
 }
 

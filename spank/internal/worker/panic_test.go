@@ -31,7 +31,7 @@ func serveAndPanic(root string) {
 		}
 		return nil
 	}
-	words := "step hook=2 job=7 step=0 tasks=1 env=SLURM_CONF=/dev/null env=SLURM_STEP_GPUS=0,1 option=shared"
+	words := "step hook=2 env=SLURM_CONF=/dev/null job=7 step=0 tasks=1 env=SLURM_CONF=/dev/null env=SLURM_STEP_GPUS=0,1 option=shared"
 	Serve(strings.Fields(words), os.NewFile(3, "hooks"), root, func(config.Settings) nvidia.Driver { return driver })
 }
 

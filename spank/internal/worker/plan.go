@@ -44,8 +44,8 @@ func (w worker) completePlan(p plan, h host, slurm controller) plan {
 	}
 	switch {
 	case p.ask.Asks():
-		if errors.As(h.confErr, new(slurmconf.LimitError)) {
-			p.ask.Refusal = cmp.Or(p.ask.Refusal, h.confErr)
+		if errors.As(h.slurm.Err, new(slurmconf.LimitError)) {
+			p.ask.Refusal = cmp.Or(p.ask.Refusal, h.slurm.Err)
 		}
 	case noted.Mode != "" || noteErr != nil:
 		p.ask = w.notedAsk(noted, noteErr)

@@ -12,7 +12,7 @@ import (
 	"unicode"
 
 	"gpu_cmode/cmode"
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/inventory"
 	"gpu_cmode/internal/mps"
 )
 
@@ -136,7 +136,7 @@ func parseMessage(line string, from socket) message {
 func probeLine(paths []string) string { return "probe " + strings.Join(paths, " ") }
 
 // parseAnswer reads one errno for each file. Only "0" says that the task may use it.
-func parseAnswer(line string) (answer fence.Answer) {
+func parseAnswer(line string) (answer inventory.Answer) {
 	for _, word := range strings.Fields(line) {
 		var err error
 		if word != "0" {

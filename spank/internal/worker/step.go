@@ -37,7 +37,7 @@ func (w worker) newStepWorker(channel socket, log *journal) *stepWorker {
 	p := w.ownPlan()
 	p.ask.Refusal = cmp.Or(scriptErr, p.ask.Refusal)
 	// The driver is slow to start, so it does that while Slurm is still placing the tasks.
-	if p.grant.List != "" && p.ask.Mode != "" {
+	if p.grant.Assigned != "" && p.ask.Mode != "" {
 		timed.Start(w.driver.Count)
 	}
 	h := w.openHost(log.add)

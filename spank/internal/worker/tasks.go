@@ -4,7 +4,7 @@ import (
 	"os"
 	"time"
 
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/inventory"
 )
 
 // waitingTasks implements cmode.Tasks, with a socket to each task.
@@ -23,8 +23,8 @@ func (t waitingTasks) SetDeadline(d time.Duration) {
 }
 
 // Probe asks all before it listens to any, since there may be thousands.
-func (t waitingTasks) Probe(paths []string) []fence.Answer {
-	answers := make([]fence.Answer, len(t.sockets))
+func (t waitingTasks) Probe(paths []string) []inventory.Answer {
+	answers := make([]inventory.Answer, len(t.sockets))
 	if len(paths) == 0 {
 		return answers
 	}

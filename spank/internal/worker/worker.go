@@ -55,15 +55,13 @@ func Serve(words []string, out io.Writer, root string, driver func(config.Settin
 
 // host is the node that the worker runs on.
 type host struct {
-	gpus    *cmode.Node
-	slurm   slurmconf.Node
-	confErr error // slurm.conf cannot be read, so the rules assume the worst
+	gpus  *cmode.Node
+	slurm slurmconf.Node
 }
 
 func (w worker) openHost(log func(text string)) host {
-	h := host{slurm: slurmconf.Node{StepLimit: usualStepLimit}}
 	conf, err := slurmconf.Load(w.env["SLURM_CONF"])
-	h.confErr = err
+	h := host{slurm: slurmconf.Node{StepLimit: usualStepLimit, Err: err}}
 	if err == nil {
 		h.slurm = conf.Node(w.node)
 	}

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"gpu_cmode/internal/config"
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/inventory"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/nvml/mock"
 )
@@ -81,5 +81,5 @@ func FuzzProtocol(f *testing.F) {
 }
 
 func TestOnlyAZeroSaysThatATaskMayUseAFile(t *testing.T) {
-	assert.Equal(t, fence.Answer{nil, unix.EPERM, unix.ENOENT, unix.Errno(0)}, parseAnswer("0 1 2 x "))
+	assert.Equal(t, inventory.Answer{nil, unix.EPERM, unix.ENOENT, unix.Errno(0)}, parseAnswer("0 1 2 x "))
 }

@@ -11,19 +11,19 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/internal/config"
-	"gpu_cmode/internal/fence"
+	"gpu_cmode/internal/inventory"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/slurmconf"
 )
 
 // may returns the fence of a process that may use these of /dev/nvidia0 to 3.
-func may(usable ...int) fence.Fence {
-	return fence.Fence{Usable: usable, Denied: slices.DeleteFunc([]int{0, 1, 2, 3}, func(d int) bool { return slices.Contains(usable, d) })}
+func may(usable ...int) inventory.Access {
+	return inventory.Access{Usable: usable, Denied: slices.DeleteFunc([]int{0, 1, 2, 3}, func(d int) bool { return slices.Contains(usable, d) })}
 }
 
 var all = may(0, 1, 2, 3)
 
-func withKFD(f fence.Fence) fence.Fence {
+func withKFD(f inventory.Access) inventory.Access {
 	f.OtherVendor = true
 	return f
 }
@@ -42,25 +42,31 @@ func listed(text string) (gpus nvidia.GPUs) {
 	return gpus
 }
 
-func tasks(fences ...fence.Fence) []fence.Fence { return fences }
+func tasks(fences ...inventory.Access) []inventory.Access { return fences }
 
 // node is the facts of a step that has the option, on a node with nothing but whole GPUs.
 type node struct {
-	List                                           string
-	Visible                                        []string
-	SlurmKnows                                     int
-	BusOrder, Constrained, WorkerInStep, HasNVIDIA bool
-	Worker                                         fence.Fence
-	Tasks                                          []fence.Fence
-	GPUs                                           nvidia.GPUs
-	DriverErr                                      error
+	List                                string
+	Visible                             []string
+	SlurmKnows                          int
+	BusOrder, Constrained, WorkerInStep bool
+	Worker                              inventory.Access
+	Tasks                               []inventory.Access
+	GPUs                                nvidia.GPUs
+	DriverErr                           error
+}
+
+func inventoryOf(slurm slurmconf.Node, own inventory.Access) inventory.Inventory {
+	node := inventory.Inventory{Slurm: slurm, Own: own, Files: inventory.Files{Devices: slices.Concat(own.Usable, own.Denied), HasNVIDIA: true}}
+	node.Gres.NVIDIA = node.Counted()
+	return node
 }
 
 func (n node) facts() Facts {
+	slurm := slurmconf.Node{Listed: n.SlurmKnows > 0, Gres: fmt.Sprint("gpu:", n.SlurmKnows), Constrained: n.Constrained}
 	return Facts{
-		Ask: Ask{Request: config.Request{Mode: nvidia.Shared}}, Grant: Grant{List: n.List, Visible: n.Visible, BusOrder: n.BusOrder},
-		Slurm: slurmconf.Node{Listed: n.SlurmKnows > 0, Gres: fmt.Sprint("gpu:", n.SlurmKnows), Constrained: n.Constrained},
-		Tasks: n.Tasks, Worker: n.Worker, WorkerInStep: n.WorkerInStep, HasNVIDIA: n.HasNVIDIA, Driver: &Driver{n.GPUs, n.DriverErr},
+		Ask: Ask{Request: config.Request{Mode: nvidia.Shared}}, Grant: Grant{Assigned: n.List, Visible: n.Visible, BusOrder: n.BusOrder},
+		Node: inventoryOf(slurm, n.Worker).WithDriver(n.GPUs, n.DriverErr), Tasks: n.Tasks, WorkerInStep: n.WorkerInStep,
 	}
 }
 
@@ -104,7 +110,7 @@ func TestWhichGPUsAreEachTasks(t *testing.T) {
 		"no fence: the driver's indices": {
 			node{List: "3,0", Worker: all, Tasks: tasks(all), GPUs: listed("2 0 3 1")}, []string{"[1 2]"}},
 		"no fence, though Slurm was told to make one": {
-			node{List: "0", SlurmKnows: 4, Constrained: true, Worker: all, Tasks: tasks(all), GPUs: listed("2 0 3 1")}, []string{"doubt: Slurm is told to fence"}},
+			node{List: "0", SlurmKnows: 4, Constrained: true, Worker: all, Tasks: tasks(all), GPUs: listed("2 0 3 1")}, []string{"doubt: ConstrainDevices=yes is set"}},
 		"no fence, MIG, and the whole node": {
 			node{List: "0,1,2,3", SlurmKnows: 4, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3m")}, []string{"[0 1 2 3]"}},
 		"no fence, and only MIG instances": {
@@ -134,6 +140,20 @@ func TestWhichGPUsAreEachTasks(t *testing.T) {
 		"no fence, and two vendors": {
 			node{List: "0", SlurmKnows: 6, Worker: withKFD(all), Tasks: tasks(withKFD(all)), GPUs: listed("0 1 2 3")}, []string{"doubt: the node has GPUs of several vendors"}},
 
+		"a card has gone, and the step has as many numbers as there are cards": {
+			node{List: "1,2,3", SlurmKnows: 4, Worker: all, Tasks: tasks(all), GPUs: listed("0 2 3")}, []string{"GPU 1,2,3: the driver lists only 3 GPUs"}},
+		"the same on a dynamic node": {
+			node{List: "1,2,3", Worker: all, Tasks: tasks(all), GPUs: listed("0 2 3")}, []string{"GPU 1,2,3: the driver lists only 3 GPUs"}},
+		"the same, where the cgroup is not in force": {
+			node{List: "1,2,3", SlurmKnows: 4, Constrained: true, Worker: all, Tasks: tasks(all), GPUs: listed("0 2 3")}, []string{"doubt: ConstrainDevices=yes is set"}},
+		"the same, and both": {
+			node{List: "1,2,3", Constrained: true, Worker: all, Tasks: tasks(all), GPUs: listed("0 2 3")}, []string{"doubt: the step can use"}},
+		"a card has gone, but the step's numbers exist": {
+			node{List: "1,2", SlurmKnows: 4, Worker: all, Tasks: tasks(all), GPUs: listed("0 2 3")}, []string{"[2 3]"}},
+		"the whole of a dynamic node, and a file with no card": {
+			node{List: "0,1,2", Constrained: true, Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2")}, []string{"[0 1 2]"}},
+		"no GPU, and a file with no card": {
+			node{SlurmKnows: 3, Constrained: true, Worker: may(3), Tasks: tasks(may(3))}, []string{""}},
 		"a spare device file": {
 			node{List: "0", SlurmKnows: 3, Worker: may(0, 3), Tasks: tasks(may(0, 3)), GPUs: listed("0")}, []string{"[0]"}},
 		"a GPU has gone": {
@@ -141,15 +161,15 @@ func TestWhichGPUsAreEachTasks(t *testing.T) {
 		"a lost GPU fails only its task": {
 			node{List: "0,1", Worker: may(0, 1), Tasks: tasks(may(0), may(1)), GPUs: listed("0 lost")}, []string{"[0]", "/dev/nvidia1: lost"}},
 		"a task that did not answer": {
-			node{List: "0", Worker: all, Tasks: tasks(fence.Fence{Err: errors.New("ended")}, all), GPUs: listed("0 1 2 3")}, []string{"the GPUs: ended", "[0]"}},
+			node{List: "0", Worker: all, Tasks: tasks(inventory.Access{Err: errors.New("ended")}, all), GPUs: listed("0 1 2 3")}, []string{"the GPUs: ended", "[0]"}},
 		"the worker's own fence is not known": {
-			node{List: "0", Worker: fence.Fence{Err: errors.New("odd")}, Tasks: tasks(may(0)), GPUs: listed("0")}, []string{"the GPUs: odd"}},
+			node{List: "0", Worker: inventory.Access{Err: errors.New("odd")}, Tasks: tasks(may(0)), GPUs: listed("0")}, []string{"the GPUs: odd"}},
 		"the driver does not start": {
 			node{List: "0", Worker: may(2), Tasks: tasks(may(2)), DriverErr: errors.New("no driver")}, []string{"/dev/nvidia2: no driver"}},
 		"another vendor's GPU": {
-			node{List: "0", HasNVIDIA: true, Tasks: tasks(withKFD(may()))}, []string{"[]"}},
+			node{List: "0", Worker: may(), Tasks: tasks(withKFD(may()))}, []string{"[]"}},
 		"a display, beside a broken driver": {
-			node{List: "0", HasNVIDIA: true, Tasks: tasks(fence.Fence{OtherVendor: true})}, []string{"the GPUs: the task can use no /dev/nvidiaN"}},
+			node{List: "0", Tasks: tasks(inventory.Access{OtherVendor: true})}, []string{"the GPUs: the task can use no /dev/nvidiaN"}},
 		"a list that repeats": {
 			node{List: "0,0", Worker: all, Tasks: tasks(all)}, []string{`the GPUs: cannot read Slurm's list of GPUs, "0,0"`}},
 		"two models, and a number beside the UUID": {
@@ -161,10 +181,10 @@ func TestWhichGPUsAreEachTasks(t *testing.T) {
 		require.Len(t, d.Tasks, len(c.want), name)
 		for i, task := range d.Tasks {
 			got := map[Verdict]string{
-				Claim: fmt.Sprint(task.GPUs.Devices()), Check: fmt.Sprint("doubt: ", d.Doubt),
+				Claim: fmt.Sprint(task.GPUs.Devices()), LeaveUnchanged: fmt.Sprint("doubt: ", d.Reason),
 				Refuse: strings.NewReplacer("cannot set ", "", " to shared", "").Replace(fmt.Sprint(task.Err)),
 			}[task.Verdict]
-			assert.True(t, strings.HasPrefix(got, c.want[i]), "%s: task %d got %s", name, i, got)
+			assert.True(t, strings.HasPrefix(got, c.want[i]) && (got == "") == (c.want[i] == ""), "%s: task %d got %s", name, i, got)
 		}
 	}
 }
@@ -194,10 +214,10 @@ func TestDriverIsLeftOpenOnlyWhereItHasJustTheJobsGPUs(t *testing.T) {
 
 func TestStepIsUnfencedOnlyWhereSlurmMakesNoFence(t *testing.T) {
 	whole := node{List: "0,1,2,3", Worker: all, Tasks: tasks(all), GPUs: listed("0 1 2 3")}
-	assert.True(t, whole.decide().Unfenced)
+	assert.True(t, whole.decide().NoDeviceCgroup)
 	whole.Constrained = true
-	assert.False(t, whole.decide().Unfenced)
-	assert.False(t, node{List: "0", Worker: may(0), Tasks: tasks(may(0)), GPUs: listed("0")}.decide().Unfenced)
+	assert.False(t, whole.decide().NoDeviceCgroup)
+	assert.False(t, node{List: "0", Worker: may(0), Tasks: tasks(may(0)), GPUs: listed("0")}.decide().NoDeviceCgroup)
 }
 
 func TestRepairGuessesTheStepsGPUsWithoutTheDriver(t *testing.T) {
@@ -209,9 +229,16 @@ func TestRepairGuessesTheStepsGPUsWithoutTheDriver(t *testing.T) {
 	assert.True(t, unfenced.Includes(2, 0))
 	assert.False(t, unfenced.Includes(0, 1))
 
-	extern := node{Constrained: true, Worker: all, Tasks: tasks(all)}.facts()
-	extern.Ask = Ask{JobWide: true}
-	assert.True(t, Decide(extern).Includes(0, 1), "a job with the whole node")
+	extern := node{SlurmKnows: 4, Constrained: true, Worker: all, Tasks: tasks(all)}.facts()
+	extern.Ask, extern.Job = Ask{JobWide: true}, &Job{Assigned: "0,1,2,3"}
+	assert.True(t, Decide(extern).Includes(0, 9), "a job with the whole node")
+	extern.Job.Assigned = "2"
+	assert.False(t, Decide(extern).Includes(0, 1), "ConstrainDevices=yes is not yet in force")
+
+	byDevice := node{List: "0", Visible: []string{"GPU-0"}, Worker: all, Tasks: tasks(all)}.facts()
+	byDevice.Node.Slurm.GresConf = slurmconf.GresConf{AutoDetect: "nvidia", EnvUUID: true}
+	assert.True(t, Decide(byDevice).Includes(0, 1))
+	assert.False(t, Decide(byDevice).Includes(2, 0))
 }
 
 func FuzzGPUList(f *testing.F) {

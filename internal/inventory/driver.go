@@ -1,4 +1,4 @@
-package cmode
+package inventory
 
 import (
 	"context"
@@ -11,29 +11,29 @@ import (
 	"gpu_cmode/internal/timed"
 )
 
-// cards asks the driver which GPUs there are.
-type cards struct {
-	driver  nvidia.Driver
+// Lookup asks the driver which GPUs there are.
+type Lookup struct {
+	Driver  nvidia.Driver
 	indices sync.Map // by device number, the index at which the driver last named it
 }
 
-func (c *cards) describe(index int) (nvidia.GPU, error) {
-	gpu, err := c.driver.Describe(index)
+func (l *Lookup) describe(index int) (nvidia.GPU, error) {
+	gpu, err := l.Driver.Describe(index)
 	if err == nil {
-		c.indices.Store(gpu.Device, index)
+		l.indices.Store(gpu.Device, index)
 	}
 	return gpu, err
 }
 
-// list describes every GPU. One that hangs holds up no other.
-func (c *cards) list(ctx context.Context) (nvidia.GPUs, error) {
-	count, err := timed.Start(c.driver.Count).Wait(ctx)
+// List describes every GPU. One that hangs holds up no other.
+func (l *Lookup) List(ctx context.Context) (nvidia.GPUs, error) {
+	count, err := timed.Start(l.Driver.Count).Wait(ctx)
 	if err != nil {
 		return nil, err
 	}
 	calls := make([]*timed.Call[nvidia.GPU], count)
 	for i := range calls {
-		calls[i] = timed.Start(func() (nvidia.GPU, error) { return c.describe(i) })
+		calls[i] = timed.Start(func() (nvidia.GPU, error) { return l.describe(i) })
 	}
 	gpus := make(nvidia.GPUs, count)
 	for i, call := range calls {
@@ -47,11 +47,14 @@ func (c *cards) list(ctx context.Context) (nvidia.GPUs, error) {
 // guessTimeout is how long one GPU may take to wake, before we look among the others.
 const guessTimeout = 4 * time.Second
 
-// at returns the card that the driver has at a device. The driver goes by index, and wakes
+// At returns the card that the driver has at a device. The driver goes by index, and wakes
 // each GPU that it is asked about. So we ask about the others only if the guess is wrong or
 // slow, and wait for none of them once the card is found.
-func (c *cards) at(device, guess int) (nvidia.GPU, error) {
-	count, err := c.driver.Count()
+func (l *Lookup) At(device, guess int) (nvidia.GPU, error) {
+	if index, seen := l.indices.Load(device); seen {
+		guess = index.(int)
+	}
+	count, err := l.Driver.Count()
 	if err != nil {
 		return nvidia.GPU{}, err
 	}
@@ -64,7 +67,7 @@ func (c *cards) at(device, guess int) (nvidia.GPU, error) {
 		if index < count && !asked[index] {
 			asked[index] = true
 			crash.Go(func() {
-				card, err := c.describe(index)
+				card, err := l.describe(index)
 				answers <- answer{card, err}
 			})
 		}
