@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"gpu_cmode/cmode"
+	"gpu_cmode/internal/claims"
 	"gpu_cmode/internal/nvidia"
 )
 
@@ -40,15 +40,14 @@ func TestVoidRecordIsDroppedAndTheCardThereGetsTheDefault(t *testing.T) {
 	} {
 		h := repaired(t, c.args, c.change)
 		assert.NoError(t, h.status().Fault, name)
-		failures, _ := h.epilog(2)
+		failures, _ := h.epilog(1)
 		assert.Empty(t, failures, name)
 		assert.Equal(t, c.modes, h.modes(), name)
 		assert.Contains(t, strings.Join(h.log, "\n"), "/dev/nvidia0: dropping the record of GPU-0", name)
 		assert.Empty(t, h.leftovers(), name)
 
 		h = repaired(t, c.args, c.change)
-		gpus, err := h.reset(jobs())
-		assert.NoError(t, errors.Join(err, gpus[0].Fault), name)
+		assert.NoError(t, h.reset(), name)
 		assert.Empty(t, h.leftovers(), name)
 	}
 }
@@ -67,19 +66,18 @@ func TestVoidRecordSteersNoClaim(t *testing.T) {
 func TestNewCardThatRefusesItsDefaultIsTriedAgain(t *testing.T) {
 	h := repaired(t, "", replace)
 	h.failOn("SetMode", lost)
-	failures, _ := h.epilog(2)
+	failures, _ := h.epilog(1)
 	assert.Len(t, failures, 1)
 	h.driver.Fault = nil
-	h.epilog(3)
+	require.NoError(t, h.runPlain(2, 0))
 	assert.Equal(t, "ES", h.modes())
 }
 
 func TestCardThatChangesUnderALiveClaimIsAFaultUntilThatEnds(t *testing.T) {
 	h := newHost(t, "", 0, 1)
-	script, inner := h.begin(1, cmode.BatchStep), h.begin(1, 0)
+	script, inner := h.begin(1, claims.BatchStep), h.begin(1, 0)
 	defer inner.die()
 	worker := script.start(nvidia.Prohibited)
-	// The same worker finds the new order, as one does that has shut NVML down meanwhile.
 	swap(h.driver.GPUs)
 	const fault = "job 1 step batch (alice) holds GPU-0, but the driver now has GPU-1 there"
 	assert.ErrorContains(t, inner.claim(nvidia.Shared, 0), fault)
@@ -93,13 +91,12 @@ func TestCardThatChangesUnderALiveClaimIsAFaultUntilThatEnds(t *testing.T) {
 func TestGPUThatTheDriverCannotNameKeepsItsRecord(t *testing.T) {
 	h := repaired(t, "", replace)
 	h.failOn("Describe", lost)
-	failures, _ := h.epilog(2)
+	failures, _ := h.epilog(1)
 	assert.ErrorIs(t, errors.Join(failures...), errDriver)
 
 	h.reload(func([]nvidia.GPU) {})
 	h.driver.GPUs = h.driver.GPUs[1:]
-	failures, _ = h.epilog(3)
-	assert.ErrorContains(t, errors.Join(failures...), "the driver lists no such GPU")
+	assert.ErrorContains(t, h.runPlain(2, 0), "the driver lists no such GPU")
 	assert.ErrorContains(t, h.status().Fault, "if it is gone for good, remove "+h.path("gpu0"))
 	assert.NoError(t, os.Remove(h.path("gpu0")))
 	assert.NoError(t, h.status().Fault)

@@ -1,7 +1,6 @@
 package cmode_test
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"os"
@@ -14,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/claims"
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/decide"
 	"gpu_cmode/internal/nvidia"
@@ -28,7 +28,7 @@ func hang() error { time.Sleep(time.Hour); return nil }
 
 func TestInnermostLiveClaimDecides(t *testing.T) {
 	h := newHost(t, "", 0)
-	job, script, inner := h.begin(1, cmode.ExternStep), h.begin(1, cmode.BatchStep), h.begin(1, 0)
+	job, script, inner := h.begin(1, claims.ExternStep), h.begin(1, claims.BatchStep), h.begin(1, 0)
 	require.NoError(t, script.claim(nvidia.Exclusive, 0))
 	require.NoError(t, inner.claim(nvidia.Prohibited, 0))
 	require.NoError(t, job.claim(nvidia.Shared, 0))
@@ -64,7 +64,7 @@ func TestRefusedStepChangesNoneOfItsGPUs(t *testing.T) {
 
 func TestStepCannotOverruleAnotherJobsScript(t *testing.T) {
 	h := newHost(t, "", 0)
-	script, stranger := h.begin(1, cmode.BatchStep), h.begin(2, 0)
+	script, stranger := h.begin(1, claims.BatchStep), h.begin(2, 0)
 	defer script.die()
 	defer stranger.die()
 	require.NoError(t, script.claim(nvidia.Shared, 0))
@@ -84,9 +84,7 @@ func TestNoRecordIsBelievedInPlaceOfTheDriver(t *testing.T) {
 	h.driver.Poke(0, nvidia.Exclusive)
 	require.NoError(t, sibling.claim(nvidia.Shared, 0))
 	assert.Equal(t, "S", h.modes())
-	h.driver.Poke(0, nvidia.Exclusive)
-	require.Empty(t, sibling.end())
-	assert.Equal(t, "S", h.modes())
+	sibling.die()
 }
 
 func TestModeThatADeadStepConfirmedIsCheckedAgain(t *testing.T) {
@@ -130,9 +128,8 @@ func TestHungGPUHoldsUpNoOther(t *testing.T) {
 	assert.EqualError(t, errors.Join(s.end()...), "cannot restore /dev/nvidia0 to exclusive: the driver did not answer within 1s")
 	assert.Equal(t, "SE", h.modes())
 
-	epilog := h.node().EndJob(2)
-	assert.Empty(t, epilog.Failures, "another job's epilog does not wait for it")
-	assert.Nil(t, epilog.Background, "and leaves it to the call that holds its lock")
+	failures, _ := h.epilog(2)
+	assert.Empty(t, failures, "another job's epilog does not wait for it")
 }
 
 func TestOnlyASiteThatDrainsWaitsForAnotherJobsHungRestore(t *testing.T) {
@@ -141,13 +138,9 @@ func TestOnlyASiteThatDrainsWaitsForAnotherJobsHungRestore(t *testing.T) {
 		s := h.begin(1, 0)
 		require.NoError(t, s.claim(nvidia.Shared, 0))
 		s.die()
-		record, err := os.ReadFile(h.path("gpu0"))
-		require.NoError(t, err)
-		require.NoError(t, os.WriteFile(h.path("gpu0"), bytes.Replace(record, []byte(`"confirmed":"shared",`), nil, 1), 0o600))
-		h.failOn("SetMode", hang)
-		epilog := h.node().EndJob(2)
-		assert.Equal(t, drains, epilog.Drain)
-		assert.Equal(t, drains, epilog.Background == nil)
+		h.failOn("Mode", hang)
+		failures, drain := h.epilog(2)
+		assert.Equal(t, []bool{drains, drains}, []bool{drain, failures != nil})
 	}
 }
 
@@ -172,8 +165,15 @@ func TestEpilogWaitsForTheLockOfItsOwnGPU(t *testing.T) {
 		failures, drain := h.epilog(1)
 		assert.Len(t, failures, 1)
 		assert.Equal(t, drains, drain)
+		require.NoError(t, lock.Close())
+		require.NoError(t, h.reset())
+
+		s = h.begin(2, 0)
+		require.NoError(t, s.claim(nvidia.Shared, 0))
+		s.die()
+		lock = h.lock(0)
 		time.AfterFunc(50*time.Millisecond, func() { _ = lock.Close() })
-		failures, _ = h.epilog(1)
+		failures, _ = h.epilog(2)
 		assert.Empty(t, failures)
 		assert.Equal(t, "E", h.modes())
 	}
@@ -211,12 +211,10 @@ func TestFailedRestoreDrainsOnlyIfTheSiteAsks(t *testing.T) {
 		failures, drain := h.epilog(1)
 		assert.Len(t, failures, 1)
 		assert.Equal(t, drains, drain)
-		assert.DirExists(t, h.path("steps/"+s.folder), "without it, no later epilog starts a worker")
+		assert.DirExists(t, h.path("steps/"+s.folder), "without it, no later step starts a worker")
 
 		h.driver.Fault = nil
-		failures, drain = h.epilog(2)
-		assert.Empty(t, failures)
-		assert.False(t, drain)
+		assert.NoError(t, h.runPlain(2, 0))
 		assert.Equal(t, "E", h.modes())
 		assert.Empty(t, h.leftovers())
 	}
@@ -224,16 +222,16 @@ func TestFailedRestoreDrainsOnlyIfTheSiteAsks(t *testing.T) {
 
 func TestStepThatDiesDuringAChangeIsNotForgotten(t *testing.T) {
 	h := newHost(t, "", 0)
-	script, inner := h.begin(1, cmode.BatchStep), h.begin(1, 0)
+	script, inner := h.begin(1, claims.BatchStep), h.begin(1, 0)
 	require.NoError(t, script.claim(nvidia.Shared, 0))
 	require.NoError(t, inner.claim(nvidia.Prohibited, 0))
 	h.failOn("SetMode", func() error {
 		h.driver.Fault = nil
 		script.die()
-		h.epilog(2) // finds the GPU's lock taken
 		return nil
 	})
 	assert.Empty(t, inner.end())
+	h.epilog(1)
 	assert.Equal(t, "E", h.modes())
 	assert.Empty(t, h.leftovers())
 }
@@ -241,19 +239,19 @@ func TestStepThatDiesDuringAChangeIsNotForgotten(t *testing.T) {
 func TestJobWideModeComesFromThePrologsNote(t *testing.T) {
 	h := newHost(t, "", 0, 1)
 	h.slurm.Gres = "gpu"
-	job, gpus := h.begin(1, cmode.ExternStep), "1"
-	noted, err := h.node().Notes.Read(1)
+	job, gpus := h.begin(1, claims.ExternStep), "1"
+	noted, err := h.node().Store.ReadNote(1)
 	require.NoError(t, err)
 	assert.Zero(t, noted)
 
-	require.NoError(t, h.node().Notes.Write(1, cmode.Noted{Kind: cmode.JobNote, Request: config.Request{Mode: nvidia.Shared}, GPUs: &gpus}))
-	noted, err = h.node().Notes.Read(1)
+	require.NoError(t, h.node().Store.WriteNote(1, claims.Noted{Kind: claims.JobNote, Request: config.Request{Mode: nvidia.Shared}, GPUs: &gpus}))
+	noted, err = h.node().Store.ReadNote(1)
 	require.NoError(t, err)
 	require.NoError(t, job.launch(h.node(1), ofJob(*noted.GPUs), noted.Request)[0].Err)
 	assert.Equal(t, "ES", h.modes())
 
 	require.NoError(t, os.WriteFile(h.path("job1"), []byte(`{"version":1,"mode":"odd"}`), 0o600))
-	_, err = h.node().Notes.Read(1)
+	_, err = h.node().Store.ReadNote(1)
 	assert.ErrorContains(t, err, "job1: it is damaged")
 	job.end()
 	h.epilog(1)
@@ -271,6 +269,7 @@ func TestNothingIsClaimedInAFolderThatOthersCanWrite(t *testing.T) {
 
 func TestShardGetsNoDaemon(t *testing.T) {
 	h := newHost(t, "", 0)
+	h.slurm.Gres = "gpu,shard"
 	s := h.begin(1, 0)
 	defer s.die()
 	result := s.launch(h.node(0), s.grant("0", "SLURM_SHARDS_ON_NODE"), config.Request{Mode: nvidia.Exclusive, MPS: true})[0]
@@ -314,7 +313,7 @@ func TestRepairBeforeAStepChangesOnlyThatStepsGPUs(t *testing.T) {
 		require.NoError(t, err)
 		assert.Equal(t, "SES", h.modes(), name)
 
-		assert.Empty(t, h.node().Repair())
+		assert.Empty(t, h.node().ResetRecorded(func() []uint32 { return nil }))
 		assert.Equal(t, "EEE", h.modes(), name)
 		assert.Empty(t, h.leftovers())
 	}

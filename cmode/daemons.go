@@ -13,48 +13,49 @@ import (
 // This file is a launch's dealings with package mps, which starts and stops the daemons.
 
 // findDaemons clears a group's GPUs of what ended steps have left, and returns the job's daemons.
-func (n *Node) findDaemons(step Step, g group) (mps.Holds, error) {
+func (l *launch) findDaemons(g *group) (mps.Holds, error) {
 	devices := g.gpus.Devices()
-	if failures := n.daemons.Repair(n.daemons.LeftOn(func(gpu nvidia.GPU) bool { return slices.Contains(devices, gpu.Device) })); failures != nil {
+	if failures := l.node.daemons.Repair(l.node.daemons.LeftOn(func(gpu nvidia.GPU) bool { return slices.Contains(devices, gpu.Device) })); failures != nil {
 		return nil, failures[0]
 	}
-	return n.daemons.Of(step.Job, devices)
+	return l.node.daemons.Of(l.step.Job, devices)
 }
 
 // withOneDaemon makes one group of all the tasks. Inside a script with mps, a step so gets one daemon
 // on every node, as it does where the script runs. Daemons that have only some of its GPUs stay as they are.
-func (n *Node) withOneDaemon(groups []group, step Step, gpus nvidia.GPUs) []group {
-	running, _ := n.daemons.Of(step.Job, gpus.Devices()) // findDaemons reports that
+func (l *launch) withOneDaemon(groups []*group) []*group {
+	gpus := l.OfStep()
+	running, _ := l.node.daemons.Of(l.step.Job, gpus.Devices()) // findDaemons reports that
 	if len(groups) == 0 || len(running) > 0 && !running[0].HasAll(gpus.Devices()) {
 		return groups
 	}
-	all := group{gpus: gpus}
+	all := &group{gpus: gpus}
 	for _, g := range groups {
 		all.tasks = append(all.tasks, g.tasks...)
 	}
-	return []group{all}
+	return []*group{all}
 }
 
 // holdDaemon has the first task of a group join the job's daemon, or start one. The GPUs are exclusive by now.
-func (n *Node) holdDaemon(ctx context.Context, l launch, g group) (*mps.Daemon, string, error) {
-	folder, _ := l.folder() // the claim has made it
-	wanted := mps.New(n.dir.Step(folder), l.step.Job, g.gpus, l.NoDeviceCgroup)
+func (l *launch) holdDaemon(ctx context.Context, g *group) (*mps.Daemon, string, error) {
+	dir, _ := l.dir() // the claim has made it
+	wanted := mps.New(l.node.Store.Dir.Step(dir), l.step.Job, g.gpus, l.NoDeviceCgroup)
 	wanted.Named = len(g.gpus) == len(l.Numbers())
 	held, err := l.tasks.StartDaemon(g.tasks[0], wanted, timed.Left(ctx))
 	if err != nil {
 		return nil, "", err
 	}
-	n.daemons.Remember(held.Daemon)
+	l.node.daemons.Remember(held.Daemon)
 	return &held.Daemon, held.Warning, nil
 }
 
 // offerJobsDaemon gives the job's daemon to tasks that have no request of their own. A GPU with a daemon
 // is exclusive, so their programs could not use that GPU in any other way.
-func (n *Node) offerJobsDaemon(results []Result, l launch, inherited string) {
+func (l *launch) offerJobsDaemon(results []Result, inherited string) {
 	if l.Priority == decide.Required && l.Asks() || inherited != "" && !mps.IsOurs(inherited) {
 		return
 	}
-	daemons, _ := n.daemons.Of(l.step.Job, l.worker.Usable) // the end of the step that holds it reports that
+	daemons, _ := l.node.daemons.Of(l.step.Job, l.node.cards().Own.Usable) // the end of the step that holds it reports that
 	for i, task := range l.Tasks {
 		if results[i].Client == nil && results[i].Err == nil {
 			results[i].Client, results[i].Notice = daemons.Pick(task.Usable, len(l.Numbers()), l.Includes, inherited)

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/claims"
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/decide"
 	"gpu_cmode/internal/mps"
@@ -54,7 +55,7 @@ func TestDeathOfADaemonIsTheUsersNewsAndNoFaultOfTheNode(t *testing.T) {
 
 func TestOnlyAnEndedStepLosesItsHoldOnADaemon(t *testing.T) {
 	h := newHost(t, "", 0)
-	script, inner := h.begin(1, cmode.BatchStep), h.begin(1, 0)
+	script, inner := h.begin(1, claims.BatchStep), h.begin(1, 0)
 	_, err := script.startMPS()
 	require.NoError(t, err)
 	require.NoError(t, inner.claim(nvidia.Shared, 0))

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/claims"
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/decide"
 	"gpu_cmode/internal/nvidia"
@@ -18,10 +19,10 @@ import (
 
 func TestStepTrustsOnlyTheListThatSlurmOverwrites(t *testing.T) {
 	for id, trusted := range map[uint32]string{
-		0: "SLURM_STEP_GPUS", cmode.BatchStep: "SLURM_JOB_GPUS", cmode.InteractiveStep: "SLURM_JOB_GPUS",
+		0: "SLURM_STEP_GPUS", claims.BatchStep: "SLURM_JOB_GPUS", claims.InteractiveStep: "SLURM_JOB_GPUS",
 	} {
 		for _, name := range []string{"SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES"} {
-			assert.Equal(t, name == trusted, cmode.Step{ID: id}.Grant(map[string]string{name: "0"}).Assigned != "", "step %x, %s", id, name)
+			assert.Equal(t, name == trusted, cmode.GrantOf(claims.Step{ID: id}, map[string]string{name: "0"}).Assigned != "", "step %x, %s", id, name)
 		}
 	}
 }
@@ -61,7 +62,7 @@ func TestGPUThatSlurmLeftOutIsFoundAmongMIGInstancesToo(t *testing.T) {
 	h.driver.GPUs[0].MIG = true
 	s := h.begin(1, 0)
 	defer s.die()
-	grant := s.Grant(map[string]string{"SLURM_STEP_GPUS": "0,1", "CUDA_VISIBLE_DEVICES": "MIG-a,MIG-b"})
+	grant := cmode.GrantOf(s.Step, map[string]string{"SLURM_STEP_GPUS": "0,1", "CUDA_VISIBLE_DEVICES": "MIG-a,MIG-b"})
 	_, err := s.ask(h.node(0, 2), grant, nvidia.Shared)
 	assert.ErrorContains(t, err, "but Slurm gave it")
 	assert.Equal(t, "EEE", h.modes())
@@ -104,6 +105,7 @@ func TestAnotherGPUsTroubleMattersOnlyToThoseWhoWantIt(t *testing.T) {
 func TestGPUThatOthersMayShareNeverChanges(t *testing.T) {
 	for _, marker := range []string{"SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"} {
 		h := newHost(t, "", 0, 1)
+		h.slurm.Gres = "gpu,shard,mps"
 		s := h.begin(1, 0)
 		_, err := s.ask(h.node(0), s.grant("0", marker), nvidia.Shared)
 		assert.ErrorContains(t, err, marker+" is set), so it stays exclusive")
@@ -224,7 +226,7 @@ func TestStepWithNoRequestRunsOnALostGPUOnlyIfItsJobHoldsThatMode(t *testing.T) 
 		"it has a request":     {1, []int{0, 1}, "", decide.Ask{Request: takes.Request}, false},
 	} {
 		h := newHost(t, "", 0, 1)
-		script, inner, terminal := h.begin(c.holder, cmode.BatchStep), h.begin(c.holder, 0), h.begin(1, 1)
+		script, inner, terminal := h.begin(c.holder, claims.BatchStep), h.begin(c.holder, 0), h.begin(1, 1)
 		require.NoError(t, script.claim(nvidia.Shared, c.devices...))
 		require.NoError(t, inner.claim(c.left, 0))
 		inner.die()
@@ -258,4 +260,22 @@ func TestStepWithNoListAndNoRequestAsksOnlyIfSomethingIsLeft(t *testing.T) {
 	launch("0,1", nil)
 	assert.Equal(t, "EE", h.modes())
 	assert.Equal(t, slices.Repeat([]time.Duration{2 * time.Second}, 3), asked)
+}
+
+func TestTaskBesideAnUnmanagedCardGetsItsGPUByUUID(t *testing.T) {
+	h := newHost(t, "", 0, 1, 2)
+	h.slurm = slurmconf.Node{Listed: true, Constrained: true, Gres: "gpu:2"}
+	h.slurm.GresConf.Files = [][]string{{"/dev/nvidia1"}, {"/dev/nvidia2"}}
+	h.driver.Fault = func(_ string, device int) error { return map[int]error{1: nvidia.ErrFenced}[device] }
+	s := h.begin(1, 0)
+	defer s.die()
+	result, err := s.ask(h.node(0, 2), s.grant("1"), nvidia.Shared)
+	require.NoError(t, err)
+	assert.Equal(t, "GPU-2", result.Visible)
+	assert.Equal(t, "EES", h.modes())
+
+	h.driver.Fault = nil
+	h.driver.Poke(0, nvidia.Shared)
+	require.NoError(t, h.reset())
+	assert.Equal(t, "SES", h.modes(), "no reset changes that card")
 }

@@ -4,6 +4,7 @@ import (
 	"strings"
 	"time"
 
+	"gpu_cmode/internal/claims"
 	"gpu_cmode/internal/decide"
 	"gpu_cmode/internal/mps"
 )
@@ -17,8 +18,8 @@ type Grant struct {
 	pipes string // of an MPS daemon that the step has inherited
 }
 
-// Grant reads the step's grant from its environment. Its list comes only from the variable that Slurm overwrites in this kind of step.
-func (s Step) Grant(env map[string]string) Grant {
+// GrantOf reads the step's grant from its environment. Its list comes only from the variable that Slurm overwrites in this kind of step.
+func GrantOf(step claims.Step, env map[string]string) Grant {
 	grant := decide.Grant{
 		Assigned: env["SLURM_JOB_GPUS"],
 		Visible:  strings.FieldsFunc(env["CUDA_VISIBLE_DEVICES"], func(c rune) bool { return c == ',' }),
@@ -26,7 +27,7 @@ func (s Step) Grant(env map[string]string) Grant {
 		Shard:    env[decide.ShardVar] != "",
 		MPSShare: env[decide.MPSShareVar] != "",
 	}
-	if s.depth() == numberedDepth {
+	if step.IsNumbered() {
 		grant.Assigned = env["SLURM_STEP_GPUS"]
 	}
 	return Grant{Grant: grant, pipes: env[mps.PipesVar]}

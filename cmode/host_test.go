@@ -1,6 +1,7 @@
 package cmode_test
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -15,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/claims"
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/decide"
 	"gpu_cmode/internal/inventory"
@@ -31,7 +33,7 @@ type host struct {
 	driver   *mock.Driver
 	settings config.Settings
 	slurm    slurmconf.Node
-	guard    func(path string) error // see BeforeWrite
+	guard    func(device int) error // see claims.Store.BeforeSave
 
 	mu  sync.Mutex
 	log []string
@@ -55,7 +57,7 @@ func hostIn(t require.TestingT, root, args string, devices ...int) *host {
 	for _, device := range devices {
 		require.NoError(t, os.WriteFile(fmt.Sprint(root, "/dev/nvidia", device), nil, 0o666))
 	}
-	return &host{t: t, root: root, driver: mock.New(devices...), settings: settings}
+	return &host{t: t, root: root, driver: mock.New(devices...), settings: settings, slurm: slurmconf.Node{Gres: "gpu"}}
 }
 
 func (h *host) path(name string) string { return h.root + "/run/gpu_cmode/" + name }
@@ -73,12 +75,12 @@ func (h *host) node(usable ...int) *cmode.Node {
 		}
 		return nil
 	})
-	node.BeforeWrite(func(path string) error {
+	node.Store.BeforeSave = func(device int) error {
 		if h.guard == nil {
 			return nil
 		}
-		return h.guard(path)
-	})
+		return h.guard(device)
+	}
 	return node
 }
 
@@ -88,9 +90,9 @@ func (h *host) statuses() ([]cmode.Status, error) {
 	return node.Status(node.Inventory())
 }
 
-func (h *host) reset(running func() []uint32) ([]cmode.Status, error) {
+func (h *host) reset(running ...uint32) error {
 	node := h.node()
-	return node.Reset(node.Inventory(), running)
+	return errors.Join(node.Reset(node.Inventory(), func() []uint32 { return running })...)
 }
 
 // numberIn returns the N of a path that ends in prefix+N, or -1.
@@ -142,7 +144,7 @@ func (h *host) failOn(method string, fault func() error) {
 
 // step plays slurmstepd, and a step's tasks.
 type step struct {
-	cmode.Step
+	claims.Step
 	*host
 	locks      []*os.File
 	folder     string  // the last that a worker has made for it
@@ -153,7 +155,7 @@ type step struct {
 
 func (h *host) begin(job, id uint32) *step {
 	require.NoError(h.t, os.MkdirAll(h.path(""), 0o700))
-	return &step{Step: cmode.Step{Job: job, ID: id, User: "alice"}, host: h}
+	return &step{Step: claims.Step{Job: job, ID: id, User: "alice"}, host: h}
 }
 
 // adopt makes a step live whose directory has its name already.
@@ -162,7 +164,7 @@ func (h *host) adopt(job, id uint32, folder string) *step {
 	lock, err := os.Open(h.path("steps/" + folder))
 	require.NoError(h.t, err)
 	require.NoError(h.t, unix.Flock(int(lock.Fd()), unix.LOCK_EX))
-	return &step{Step: cmode.Step{Job: job, ID: id, User: "alice"}, host: h, locks: []*os.File{lock}, folder: folder}
+	return &step{Step: claims.Step{Job: job, ID: id, User: "alice"}, host: h, locks: []*os.File{lock}, folder: folder}
 }
 
 // tasks implements cmode.Tasks.
@@ -221,7 +223,7 @@ func (s *step) grant(list string, markers ...string) cmode.Grant {
 	for _, name := range markers {
 		env[name] = "1"
 	}
-	return s.Grant(env)
+	return cmode.GrantOf(s.Step, env)
 }
 
 // ofJob is the grant of a step with no list, whose job has this one.
@@ -251,13 +253,11 @@ func (s *step) end() []error {
 	return s.node().Release(s.Step)
 }
 
-// epilog runs a job's epilog to its very end.
-func (h *host) epilog(job uint32) (failures []error, drain bool) {
-	epilog := h.node().EndJob(job)
-	if epilog.Background != nil {
-		epilog.Background()
-	}
-	return epilog.Failures, epilog.Drain
+func (h *host) epilog(job uint32) (failures []error, drain bool) { return h.node().EndJob(job) }
+
+// runPlain runs a step with no request on these devices.
+func (h *host) runPlain(job uint32, devices ...int) error {
+	return h.begin(job, 0).claim("", devices...)
 }
 
 var allModes = []nvidia.Mode{nvidia.Shared, nvidia.Exclusive, nvidia.Prohibited}

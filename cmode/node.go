@@ -1,14 +1,17 @@
-// Package cmode holds the rules of gpu_cmode: the claims that decide each GPU's mode, and how
-// they are made and released. It calls neither Slurm nor NVML itself.
+// Package cmode has the four events that concern a node's GPUs, each in a file of its own: a step
+// starts (start.go), a step or a job ends (end.go), a reset (reset.go) and a status (status.go).
+// An event chooses its GPUs, and waits for them no longer than its timeout. Package reconcile sets their modes.
 package cmode
 
 import (
 	"sync"
 
+	"gpu_cmode/internal/claims"
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/inventory"
 	"gpu_cmode/internal/mps"
 	"gpu_cmode/internal/nvidia"
+	"gpu_cmode/internal/reconcile"
 	"gpu_cmode/internal/rundir"
 	"gpu_cmode/internal/slurmconf"
 )
@@ -19,25 +22,19 @@ import (
 // behind and keeps its GPU's lock, since it may yet take effect. A Node is therefore for a
 // process that ends with one step or one command.
 type Node struct {
+	Store *claims.Store
+
+	root     string
 	settings config.Settings
 	slurm    slurmconf.Node
-	limits   limits
-	driver   nvidia.Driver
+	timeouts timeouts
 	log      func(line string)
-	root     string
-	dir      rundir.Dir
 	probe    func(root string, paths []string) inventory.Answer // tests replace it, to play the device cgroup
 
-	readCards sync.Once
-	inventory inventory.Inventory
-
-	Notes    Notes
-	records  *records
-	dues     dues
-	lookup   *inventory.Lookup
-	steps    *steps
-	lastRead sync.Map // by device number, the mode that the driver last reported before a change
-	daemons  *mps.Keeper
+	cards      func() inventory.Inventory // without the driver's list; only the first call reads it
+	lookup     *inventory.Lookup
+	reconciler *reconcile.Reconciler
+	daemons    *mps.Keeper
 }
 
 // NewNode returns the host whose /dev and /run are under root. Each change of a mode is
@@ -46,22 +43,28 @@ func NewNode(root string, settings config.Settings, slurm slurmconf.Node, driver
 	if slurm.Count("shard") > 0 {
 		settings.Default = settings.DefaultWithShards()
 	}
-	dir := rundir.Under(root)
 	n := &Node{
-		settings: settings,
-		limits:   limitsFor(settings.Timeout, slurm),
-		slurm:    slurm,
-		driver:   driver,
-		log:      log,
+		Store:    &claims.Store{Dir: rundir.Under(root)},
 		root:     root,
-		dir:      dir,
+		settings: settings,
+		slurm:    slurm,
+		timeouts: timeoutsFor(settings.Timeout, slurm),
+		log:      log,
 		probe:    inventory.Probe,
-		Notes:    Notes{dir},
-		records:  &records{dir: dir, write: rundir.Write, remove: rundir.Remove},
-		dues:     dues{dir, slurm.MayShareGPUs() || slurm.NoConsume() || slurm.Linear},
 		lookup:   &inventory.Lookup{Driver: driver},
-		steps:    &steps{dir: dir},
 	}
-	n.daemons = &mps.Keeper{Dir: n.dir, IsLive: n.steps.isLive, StopLimit: n.limits.ofDaemonStop(), NvidiaPath: settings.NvidiaPath, Log: log}
+	n.cards = sync.OnceValue(func() inventory.Inventory { return inventory.Read(root, slurm, n.probe) })
+	n.reconciler = &reconcile.Reconciler{Store: n.Store, Lookup: n.lookup, Cards: n.cards, Default: settings.Default, Log: log}
+	n.daemons = &mps.Keeper{
+		Dir: n.Store.Dir, IsLive: n.Store.IsLive, StopLimit: n.timeouts.ofDaemonStop(), NvidiaPath: settings.NvidiaPath, Log: log,
+	}
 	return n
+}
+
+// Inventory starts the driver first, since that may make the device files.
+func (n *Node) Inventory() inventory.Inventory {
+	ctx, stop := n.timeouts.full.start()
+	defer stop()
+	gpus, err := n.lookup.List(ctx)
+	return n.cards().WithDriver(gpus, err)
 }

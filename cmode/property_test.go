@@ -3,7 +3,6 @@ package cmode_test
 import (
 	"errors"
 	"flag"
-	"fmt"
 	"os"
 	"slices"
 	"testing"
@@ -12,6 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/claims"
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/nvidia"
 )
@@ -100,9 +100,7 @@ func (m *machine) driverFault(method string, gpu int) error {
 	return m.attempt(gpu, "full", &m.driverFailed)
 }
 
-func (m *machine) writeFault(path string) error {
-	return m.attempt(numberIn(path, "gpu"), "error", &m.writeFailed)
-}
+func (m *machine) writeFault(gpu int) error { return m.attempt(gpu, "error", &m.writeFailed) }
 
 // An act runs beside those of the other jobs. What it returns judges it afterwards.
 type act func() (judge func())
@@ -122,7 +120,7 @@ func (m *machine) beginStep(t *rapid.T, j *job) *running {
 	}
 	j.steps++
 	r := &running{
-		step: m.begin(j.id, []uint32{cmode.ExternStep, cmode.BatchStep, j.steps}[depth]), worker: m.node(j.gpus...),
+		step: m.begin(j.id, []uint32{claims.ExternStep, claims.BatchStep, j.steps}[depth]), worker: m.node(j.gpus...),
 		depth: depth, mode: rapid.SampledFrom(allModes).Draw(t, "mode"),
 	}
 	j.live = append(j.live, r)
@@ -183,7 +181,7 @@ func (m *machine) release(t *rapid.T, j *job, r *running) act {
 		failures := m.end(j, r)
 		return func() {
 			require.True(t, m.struck(j.gpus) || len(failures) == 0, "%v", failures)
-			m.mustBeRight(t, j, slices.DeleteFunc(r.gpus, func(gpu int) bool { return m.driverFailed[gpu] }), "after a release")
+			m.mustBeRight(t, j, slices.DeleteFunc(r.gpus, func(gpu int) bool { return m.driverFailed[gpu] || m.meddled[gpu] }), "after a release")
 		}
 	}
 }
@@ -258,8 +256,8 @@ func (m *machine) round(t *rapid.T) {
 func (m *machine) meddle(t *rapid.T) {
 	j := rapid.SampledFrom(m.jobs).Draw(t, "job")
 	gpu := rapid.SampledFrom(j.gpus).Draw(t, "GPU")
-	if m.settings.Default == config.Previous && j.expected(gpu, "") == "" {
-		t.Skip("under default=previous, any mode is right for an idle GPU")
+	if m.settings.Default == config.Previous && j.expected(gpu, m.restore[gpu]) == m.restore[gpu] {
+		t.Skip("under default=previous, the mode of a GPU that no claim has changed is not ours")
 	}
 	m.driver.Poke(gpu, rapid.SampledFrom(allModes).Draw(t, "mode"))
 	m.meddled[gpu] = true
@@ -289,16 +287,19 @@ func (m *machine) repair(t *rapid.T) {
 		}
 	})
 	for gpu, card := range m.driver.GPUs {
-		_, err := os.Stat(m.path(fmt.Sprint("gpu", gpu)))
-		recorded := err == nil && !card.MIG
-		if m.settings.Default == config.Previous && (!recorded || card != old[gpu]) {
+		record, _ := m.node().Store.Load(gpu)
+		recorded := record.Claims != nil && !card.MIG
+		differs := func(c claims.Claim) bool { return c.Mode != record.Restore }
+		wasChanged := record.Confirmed != record.Restore || slices.ContainsFunc(record.Claims, differs)
+		if m.settings.Default == config.Previous && (!recorded || !wasChanged || card != old[gpu]) {
 			m.restore[gpu] = nvidia.Shared
 		}
 		m.unmended[gpu], m.meddled[gpu] = recorded, !recorded
 	}
 	if kind == "MIG" {
-		m.healthyEpilog(t)
-		require.Empty(t, m.leftovers())
+		m.nextJobs(t)
+		record, _ := m.node().Store.Load(at[0])
+		require.True(t, record.Claims == nil || record.Failure != "", "only a failure keeps a record that a step has looked at")
 		mended := m.driver
 		m.reload(func(gpus []nvidia.GPU) { gpus[at[0]].MIG = false })
 		for gpu := range gpuCount {
@@ -322,20 +323,19 @@ func (m *machine) check(t *rapid.T) {
 	}
 }
 
-func (m *machine) healthyEpilog(t *rapid.T) {
-	failures, _ := m.epilog(0)
-	require.Empty(t, failures)
+// nextJobs starts a step with no request on every GPU, while the driver works.
+func (m *machine) nextJobs(t *rapid.T) {
+	require.NoError(t, m.runPlain(0, 0, 1, 2, 3))
 	m.unmended = [gpuCount]bool{}
 	m.check(t)
 }
 
 func (m *machine) reset(t *rapid.T) {
-	_, err := m.host.reset(jobs())
-	require.NoError(t, err)
+	require.NoError(t, m.host.reset())
 	m.unmended, m.meddled = [gpuCount]bool{}, [gpuCount]bool{}
 }
 
-func TestEachGPUHasItsInnermostLiveClaimsModeOrIsMendedByTheNextEpilog(outer *testing.T) {
+func TestEachGPUHasItsInnermostLiveClaimsModeOrIsRepairedByItsNextStep(outer *testing.T) {
 	rapid.Check(outer, func(t *rapid.T) {
 		site := rapid.SampledFrom([]string{"previous", "shared", "exclusive", "prohibited"}).Draw(t, "default")
 		m := &machine{host: hostIn(t, outer.TempDir(), "default="+site, 0, 1, 2, 3), seen: map[nvidia.GPU]bool{}}
@@ -349,10 +349,11 @@ func TestEachGPUHasItsInnermostLiveClaimsModeOrIsMendedByTheNextEpilog(outer *te
 		}
 		t.Repeat(map[string]func(*rapid.T){
 			"round": m.round, "another round": m.round, "a third round": m.round,
-			"meddle": m.meddle, "epilog": m.healthyEpilog, "reset": m.reset, "repair": m.repair, "": m.check,
+			"meddle": m.meddle, "next jobs": m.nextJobs, "reset": m.reset, "repair": m.repair, "": m.check,
 		})
 		m.endAll()
-		m.healthyEpilog(t)
+		m.nextJobs(t)
+		m.reset(t)
 		require.Empty(t, m.leftovers())
 	})
 }

@@ -19,7 +19,6 @@ var ErrNoDriver = errors.New("no NVIDIA driver")
 // go-nvml binds late, and calling a symbol that the library lacks kills the process.
 var required = []string{
 	"nvmlInit_v2",
-	"nvmlShutdown",
 	"nvmlErrorString",
 	"nvmlDeviceGetCount_v2",
 	"nvmlDeviceGetHandleByIndex_v2",
@@ -30,16 +29,10 @@ var required = []string{
 	"nvmlDeviceSetComputeMode",
 }
 
-// use starts NVML if need be, and keeps it up until done is called.
-func (d *Driver) use() (done func(), err error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if !d.started && d.err == nil {
-		d.err = d.start()
-		d.started = d.err == nil
-	}
-	d.calls.Add(1)
-	return func() { d.calls.Add(-1) }, d.err
+// use starts NVML at the first call.
+func (d *Driver) use() error {
+	d.once.Do(func() { d.err = d.start() })
+	return d.err
 }
 
 func (d *Driver) start() error {
@@ -73,19 +66,6 @@ func (d *Driver) open() error {
 		}
 	}
 	return nil
-}
-
-// Stop closes the GPUs, unless a call is still under way. The next call starts NVML again.
-func (d *Driver) Stop() {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if !d.started || d.calls.Load() > 0 {
-		return
-	}
-	if ret := d.lib.Shutdown(); ret == nv.SUCCESS {
-		d.started = false
-		d.handles.Clear()
-	}
 }
 
 func (d *Driver) need(symbol string) error {

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"sync"
-	"sync/atomic"
 
 	"gpu_cmode/internal/nvidia"
 
@@ -24,21 +23,16 @@ var modes = map[nvidia.Mode]nv.ComputeMode{
 type Driver struct {
 	Folders []string // to look for the library in, before the system's
 
-	mu      sync.Mutex
+	once    sync.Once
+	err     error        // why NVML has not started
 	lib     nv.Interface // nil until the library is open
 	lookup  func(symbol string) error
-	started bool
-	err     error
-	calls   atomic.Int32
-
-	indices, handles sync.Map // by UUID
+	handles sync.Map // by UUID
 }
 
 // Count implements nvidia.Driver.
 func (d *Driver) Count() (int, error) {
-	done, err := d.use()
-	defer done()
-	if err != nil {
+	if err := d.use(); err != nil {
 		return 0, err
 	}
 	count, ret := d.lib.DeviceGetCount()
@@ -47,9 +41,7 @@ func (d *Driver) Count() (int, error) {
 
 // Describe implements nvidia.Driver.
 func (d *Driver) Describe(index int) (gpu nvidia.GPU, err error) {
-	done, err := d.use()
-	defer done()
-	if err != nil {
+	if err := d.use(); err != nil {
 		return gpu, err
 	}
 	device, ret := d.lib.DeviceGetHandleByIndex(index)
@@ -68,7 +60,6 @@ func (d *Driver) Describe(index int) (gpu nvidia.GPU, err error) {
 	if gpu.Model, ret = device.GetName(); ret != nv.SUCCESS {
 		gpu.Model = gpu.UUID // a card that will not say may differ from all others
 	}
-	d.indices.Store(gpu.UUID, index)
 	d.handles.Store(gpu.UUID, device)
 	if d.need("nvmlDeviceGetMigMode") == nil { // else the driver is older than MIG
 		current, _, ret := device.GetMigMode()
@@ -80,32 +71,13 @@ func (d *Driver) Describe(index int) (gpu nvidia.GPU, err error) {
 	return gpu, nil
 }
 
-// with calls work for a GPU. It goes by index, since NVML's own lookup by UUID may wake
-// every GPU, and fails if any is lost.
+// with calls work for a GPU that Describe has returned. NVML's own lookup by UUID may wake every GPU, and fails if any is lost.
 func (d *Driver) with(uuid string, work func(nv.Device) error) error {
-	done, err := d.use()
-	defer done()
-	if err != nil {
-		return err
+	device, ok := d.handles.Load(uuid)
+	if !ok {
+		return nvidia.ErrNoSuchGPU
 	}
-	if device, ok := d.handles.Load(uuid); ok {
-		return work(device.(nv.Device))
-	}
-	count, err := d.Count()
-	index, _ := d.indices.LoadOrStore(uuid, 0)
-	for i := range count {
-		_, trouble := d.Describe((index.(int) + i) % count)
-		if device, ok := d.handles.Load(uuid); ok {
-			return work(device.(nv.Device))
-		}
-		if err == nil && !errors.Is(trouble, nvidia.ErrFenced) {
-			err = trouble
-		}
-	}
-	if err == nil {
-		err = nvidia.ErrNoSuchGPU
-	}
-	return err
+	return work(device.(nv.Device))
 }
 
 // Mode implements nvidia.Driver.
@@ -136,11 +108,19 @@ func (d *Driver) SetMode(uuid string, mode nvidia.Mode) error {
 		ret := device.SetComputeMode(number)
 		err := failure("nvmlDeviceSetComputeMode", ret)
 		if ret == nv.ERROR_NO_PERMISSION && inUserNamespace() {
-			return fmt.Errorf("%w: the job has its own user namespace, so ask for the mode on sbatch or salloc", err)
+			err = fmt.Errorf("%w: the job has its own user namespace, so ask for the mode on sbatch or salloc", err)
+		}
+		if ret == nv.ERROR_NO_PERMISSION || ret == nv.ERROR_NOT_SUPPORTED {
+			return notAllowed{err}
 		}
 		return err
 	})
 }
+
+// notAllowed is nvidia.ErrNotAllowed in NVML's own words.
+type notAllowed struct{ error }
+
+func (e notAllowed) Unwrap() []error { return []error{e.error, nvidia.ErrNotAllowed} }
 
 // inUserNamespace reports whether this is not the machine's first, in which alone the driver
 // takes root for root. The kernel has a fixed number for that one.

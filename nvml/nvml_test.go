@@ -30,7 +30,6 @@ func card(minor int) *nvmock.Device {
 func driverWith(cards ...*nvmock.Device) (*Driver, *nvmock.Interface) {
 	lib := &nvmock.Interface{
 		InitFunc:           func() nv.Return { return nv.SUCCESS },
-		ShutdownFunc:       func() nv.Return { return nv.SUCCESS },
 		DeviceGetCountFunc: func() (int, nv.Return) { return len(cards), nv.SUCCESS },
 		DeviceGetHandleByIndexFunc: func(index int) (nv.Device, nv.Return) {
 			if cards[index] == nil {
@@ -79,6 +78,8 @@ func TestSymbolThatAnOldDriverLacksIsNeverCalled(t *testing.T) {
 func TestEachModeHasNVIDIAsNumber(t *testing.T) {
 	other, device := card(0), card(1)
 	d, _ := driverWith(other, nil, device)
+	_, err := d.Describe(2)
+	require.NoError(t, err)
 	for mode, number := range map[nvidia.Mode]nv.ComputeMode{nvidia.Shared: 0, nvidia.Prohibited: 2, nvidia.Exclusive: 3} {
 		require.NoError(t, d.SetMode("GPU-1", mode))
 		set, _ := device.GetComputeMode()
@@ -88,7 +89,7 @@ func TestEachModeHasNVIDIAsNumber(t *testing.T) {
 	}
 	assert.Empty(t, other.SetComputeModeCalls())
 	require.Equal(t, nv.SUCCESS, device.SetComputeMode(1))
-	_, err := d.Mode("GPU-1")
+	_, err = d.Mode("GPU-1")
 	assert.ErrorContains(t, err, "compute mode 1")
 	device.SetComputeModeFunc = func(nv.ComputeMode) nv.Return { return nv.ERROR_NOT_SUPPORTED }
 	assert.ErrorIs(t, d.SetMode("GPU-1", nvidia.Shared), nv.ERROR_NOT_SUPPORTED)
@@ -109,17 +110,14 @@ func TestFencedGPUAndMissingDriverAreToldFromOtherFaults(t *testing.T) {
 	}
 }
 
-func TestNVMLStartsOnceAndIsNotStoppedUnderACall(t *testing.T) {
+func TestOnlyNotSupportedAndNoPermissionAreNoFaultOfTheCard(t *testing.T) {
 	device := card(0)
 	d, lib := driverWith(device)
-	device.SetComputeModeFunc = func(nv.ComputeMode) nv.Return { d.Stop(); return nv.SUCCESS }
-	require.NoError(t, d.SetMode("GPU-0", nvidia.Shared))
-	assert.Empty(t, lib.ShutdownCalls())
-	assert.Len(t, lib.InitCalls(), 1)
-
-	d.Stop()
-	_, err := d.Mode("GPU-0")
+	_, err := d.Describe(0)
 	require.NoError(t, err)
-	assert.Len(t, lib.InitCalls(), 2)
-	assert.Len(t, lib.DeviceGetHandleByIndexCalls(), 2, "a handle does not outlive a shutdown")
+	for ret, isNoFault := range map[nv.Return]bool{nv.ERROR_NOT_SUPPORTED: true, nv.ERROR_NO_PERMISSION: true, nv.ERROR_UNKNOWN: false} {
+		device.SetComputeModeFunc = func(nv.ComputeMode) nv.Return { return ret }
+		assert.Equal(t, isNoFault, errors.Is(d.SetMode("GPU-0", nvidia.Shared), nvidia.ErrNotAllowed), ret)
+	}
+	assert.Len(t, lib.InitCalls(), 1)
 }

@@ -88,7 +88,7 @@ int slurm_spank_job_prolog(spank_t sp, int ac, char **av)
 int slurm_spank_job_epilog(spank_t sp, int ac, char **av)
 {
 	bool work = has_note(HOOK, "job") || has_note(HOOK, "default") || has_note(HOOK, "gpus") || has_note(HOOK, "keep") ||
-		    any_step_ended() || change_is_due(HOOK);
+		    any_step_ended();
 
 	return work && worker_refuses(HOOK, "epilog") ? -1 : 0;
 }

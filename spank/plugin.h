@@ -38,7 +38,6 @@ struct reply {
 	enum { NO_VERDICT, VERDICT_OK, VERDICT_FAIL } verdict;
 	int ms_left;
 	bool deadline_is_final;
-	bool detach;	  /* the worker goes on after its verdict */
 	bool wants_child; /* it needs a process in this task's cgroups */
 	/* In a task: how many lines all the step's tasks have got, now and when its time last ran out. */
 	_Atomic unsigned *lines;

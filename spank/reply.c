@@ -21,8 +21,7 @@ void apply_reply(struct hook h, int from, char *line, struct reply *reply)
 
 	reply->wants_child = !strcmp(kind, "child");
 	if (!text) {
-		reply->detach = !strcmp(kind, "detach");
-		if (!strcmp(kind, "ok") || reply->detach)
+		if (!strcmp(kind, "ok"))
 			reply->verdict = VERDICT_OK;
 		else if (!strcmp(kind, "fail"))
 			reply->verdict = VERDICT_FAIL;

@@ -47,10 +47,16 @@ HIDDEN int main(int argc, char **argv, char **envp)
 	fcntl(WORKER_FD, F_SETFD, FD_CLOEXEC);
 	umask(077);
 	/*
+	 * A step's worker may end before the tasks. If it were still slurmstepd's child, Slurm would then
+	 * sleep for 100 ms or, under --wait-for-children, show the user an error about an unknown process.
+	 */
+	if (argc > 1 && !strcmp(argv[1], "step") && fork() > 0)
+		_exit(0);
+	/*
 	 * proctrack/linuxproc sends a user's SIGSTOP to all descendants of slurmstepd, except those of that name.
 	 * A worker that is stopped would keep its GPU's lock. The helper of a task must stop with that task.
 	 */
-	if (argc > 1 && (!strcmp(argv[1], "step") || !strcmp(argv[1], "release")))
+	if (argc > 1 && !strcmp(argv[1], "release"))
 		prctl(PR_SET_NAME, "slurmstepd");
 	/* A limit alone does not stop a core_pattern that is a pipe. */
 	if (chdir("/") || setrlimit(RLIMIT_CORE, &no_core) || prctl(PR_SET_DUMPABLE, 0))

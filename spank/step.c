@@ -93,12 +93,14 @@ void step_begin(struct hook h)
 /* With no worker, the channel closes, and the tasks of a step that has not asked run. */
 static void start_step_worker(struct hook h)
 {
+	struct reply reply = {.ms_left = FIRST_WAIT_MS};
 	char line[MAX_LINE];
 	int end;
 
 	if (receive_line(step.channel, line, &end, 0) > 0) {
 		step.worker = step.needs_worker || may_open_a_gpu() ? start_worker(h, "step", end) : -1;
 		close(end);
+		reap_worker(step.worker, &reply); /* it forks, and its first process ends at once; see start.c */
 	}
 }
 

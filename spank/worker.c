@@ -65,12 +65,12 @@ pid_t start_worker(struct hook h, const char *verb, int fd)
 /* Never a blocking waitpid(): a process that is stuck in the driver may never exit. */
 void reap_worker(pid_t pid, struct reply *reply)
 {
-	for (int naps = 1; pid > 0 && !reply->detach && reply->ms_left > 0 && waitpid(pid, NULL, WNOHANG) == 0; naps++) {
+	for (int naps = 1; pid > 0 && reply->ms_left > 0 && waitpid(pid, NULL, WNOHANG) == 0; naps++) {
 		usleep(naps <= 40 ? 50 : 1000); /* an ordinary exit takes about a millisecond */
 		reply->ms_left -= naps > 40;
 	}
 	if (pid > 0 && reply->ms_left <= 0)
-		kill(pid, SIGKILL);
+		kill(-pid, SIGKILL); /* its process group, since a step's worker forks */
 }
 
 /* The worker answers the tasks in turn. However slow it is, a task waits for its turn while the others get theirs. */
@@ -90,7 +90,7 @@ static void listen_to(struct hook h, int fd, struct reply *reply)
 {
 	char line[MAX_LINE];
 
-	while (!reply->detach && wait_for_line(fd, reply) && receive_line(fd, line, NULL, 0) > 0) {
+	while (wait_for_line(fd, reply) && receive_line(fd, line, NULL, 0) > 0) {
 		if (reply->lines)
 			++*reply->lines;
 		apply_reply(h, fd, line, reply);

@@ -236,7 +236,7 @@ func TestHealthCheckRepairsFirstAndDrainsOnlyIfThatFails(t *testing.T) {
 	r.Command("health", "#!/bin/sh\n")
 	r.N1.ResetDriver()
 	r.Until("the last check has ended", noCheckRuns)
-	r.Admin(r.Login, "scontrol update node=n1 state=resume")
+	r.Admin(r.N1, "gpu-cmode reset && scontrol update node=n1 state=resume")
 	require.NoError(t, r.N1.RestartSlurmd()) // or the node would count as silent until Slurm's next ping
 }
 

@@ -1,6 +1,8 @@
 package test
 
 import (
+	"fmt"
+	"os"
 	"slices"
 	"testing"
 
@@ -31,7 +33,36 @@ func TestAllTasksOfAStepShareOneWorker(t *testing.T) {
 		r.Prints("srun -w n1 -n32 --gres gpu:2 --gpu_cmode=shared printenv SLURM_STEP_GPU_CMODE", slices.Repeat([]string{"shared"}, 32)...)
 		r.AllEnded()
 		assert.Equal(t, map[bool][]string{false: {"prolog", "step"}, true: {"prolog", "step", "epilog"}}[r.Options.Unfenced], r.N1.WorkerVerbs())
-		assert.Equal(t, 1+r.N1.Calls("nvmlShutdown"), r.N1.Calls("nvmlInit"))
-		assert.Equal(t, r.Options.Unfenced, r.N1.Calls("nvmlShutdown") == 1)
+		assert.Equal(t, 1, r.N1.Calls("nvmlInit"))
 	})
+}
+
+func TestInnerStepStartsNVMLOnceHoweverLongItRuns(t *testing.T) {
+	forEachFencing(t, noContain, func(t *testing.T, r *rig.Rig) {
+		job := r.OK("sbatch --parsable -w n1 --gres gpu:1 --gpu_cmode=shared --wrap 'hold a; srun true; srun sleep 2; hold b'")
+		r.Reached("a")
+		before := r.N1.Calls("nvmlInit")
+		r.Continue("a")
+		r.Reached("b")
+		assert.Equal(t, 2, r.N1.Calls("nvmlInit")-before)
+		r.Continue("b")
+		r.Ended(job)
+	})
+}
+
+func TestScriptsInnerStepsKeepNoWorker(t *testing.T) {
+	t.Parallel()
+	steps := 100 / cluster.Slowness()
+	for workers, options := range map[int]cluster.Options{1: {}, 0: {Unfenced: true}} {
+		t.Run(fmt.Sprint("ConstrainDevices=", !options.Unfenced), func(t *testing.T) {
+			r := rig.Own(t, options)
+			r.OK(fmt.Sprintf(`sbatch -w n1 --gres gpu:1 --gpu_cmode=shared -o out --wrap 'exec 9>gate; flock 9
+				for i in $(seq %d); do srun --overlap sh -c "echo >>started; flock -s gate cuda-modes" 9>&- & done; hold a; flock -u 9; wait'`, steps))
+			r.Until("all steps run", func() bool { started, _ := os.ReadFile(r.Home("started")); return len(started) == steps })
+			r.Until(fmt.Sprint(workers, " workers are left"), func() bool { return len(r.N1.Workers()) == workers })
+			r.Continue("a")
+			r.AllEnded()
+			assert.Equal(t, lines(slices.Repeat([]string{"modes shared"}, steps)...), r.Read("out"))
+		})
+	}
 }

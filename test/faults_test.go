@@ -59,8 +59,20 @@ func TestPromiseErrorOnSecondGPUPutsTheFirstBack(t *testing.T) {
 	underBothKeywords(t, func(t *testing.T, r faultRig) {
 		r.N1.Faults("nvmlDeviceSetComputeMode 1 error 15")
 		r.allFail("n1: cannot set /dev/nvidia1 to shared: nvmlDeviceSetComputeMode: GPU is lost")
-		assert.Equal(t, 9, r.N1.Calls("nvmlDeviceSetComputeMode"), "the step, the job-wide claim and the script: each sets, fails once and puts back")
+		r.AllEnded()
+		assert.Equal(t, 9+2, r.N1.Calls("nvmlDeviceSetComputeMode"),
+			"the step, the job-wide claim and the script: each sets, fails once and puts back; and each job's epilog tries the second GPU")
+		repairDriver(r.Rig)
 	})
+}
+
+// repairDriver takes the driver's faults away. A node remembers that a GPU has refused a change, until a reset finds that it works.
+func repairDriver(r *rig.Rig) {
+	r.AllEnded()
+	for _, node := range r.Nodes() {
+		node.Faults()
+		r.Admin(node, "gpu-cmode reset")
+	}
 }
 
 func TestPromiseHungDriverFailsTheJobAtTheDeadline(t *testing.T) {
@@ -68,6 +80,7 @@ func TestPromiseHungDriverFailsTheJobAtTheDeadline(t *testing.T) {
 		r.args("timeout=" + timeout)
 		r.N1.Faults("nvmlDeviceSetComputeMode 1 hang 0")
 		r.allFail("n1: cannot set /dev/nvidia1 to shared: the driver did not answer within " + timeout)
+		repairDriver(r.Rig)
 	})
 }
 
@@ -98,7 +111,7 @@ func failRestore(t *testing.T, r *rig.Rig, fault string) string {
 	return job.Job
 }
 
-func TestPromiseFailedRestoreIsRetriedByLaterEpilogs(t *testing.T) {
+func TestPromiseFailedRestoreIsRetriedByItsEpilogAndTheGPUsNextJob(t *testing.T) {
 	underBothKeywords(t, func(t *testing.T, r faultRig) {
 		logged := func() int {
 			return strings.Count(r.N1.Log(), "gpu_cmode: n1: cannot restore /dev/nvidia0 to exclusive: nvmlDeviceSetComputeMode: Unknown Error")
@@ -107,12 +120,12 @@ func TestPromiseFailedRestoreIsRetriedByLaterEpilogs(t *testing.T) {
 		failRestore(t, r.Rig, "error 999")
 		r.OK("srun -w n1 true")
 		r.AllEnded()
-		assert.Equal(t, before+3, logged(), "the release, its epilog and the next epilog")
+		assert.Equal(t, before+2, logged(), "the release and its epilog, but not the next epilog")
 		assert.Equal(t, "idle idle", r.NodeStates())
 		agree(t, r.Rig, inTheWay)
 
 		r.N1.Faults()
-		r.OK("srun -w n1 true")
+		r.OK("srun -w n1 --gres gpu:1 true")
 		agree(t, r.Rig, healthy)
 		assert.Equal(t, "EEEE", r.N1.Modes())
 	})
@@ -131,10 +144,9 @@ func TestPromiseHungGPUDelaysNoOtherJobNorItsEpilog(t *testing.T) {
 		occupant.Finish()
 		r.AllEnded()
 		assert.Equal(t, alarms, strings.Count(r.N1.Log(), "cannot restore"))
-		assert.Contains(t, r.N1.Log(), "GPU-n1-0 (/dev/nvidia0): trying again to restore exclusive, in the background")
 
 		r.N1.Faults()
-		r.Until("the retry has restored the GPU", func() bool { return r.N1.Modes() == "EEEE" })
+		r.Prints("srun -w n1 --gres gpu:1 $Q", exclusive)
 	})
 }
 

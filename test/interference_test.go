@@ -18,7 +18,7 @@ import (
 func TestPromiseStepGetsItsModeAfterSomethingElseChangedIt(t *testing.T) {
 	r := rig.Usual(t)
 	job := r.OK(`sbatch --parsable -o out -w n1 --gres gpu:1 --gpu_cmode=shared --wrap '
-		hold a; srun $Q; srun bash -c "hold b"; $Q'`)
+		hold a; srun $Q; srun bash -c "hold b"; srun $Q'`)
 	r.Reached("a")
 	r.Admin(r.N1, "nvidia-smi -c 3")
 	r.Continue("a")
@@ -57,7 +57,7 @@ func TestPromiseRestoreNeedsNoRoomInRun(t *testing.T) {
 		r.Admin(r.N1, "rm /run/full")
 	}
 	for _, mend := range []func(){
-		func() { r.OK("srun -w n1 true"); r.AllEnded() },
+		func() { r.OK("srun -w n1 --gres gpu:1 true"); r.AllEnded() },
 		func() { r.Admin(r.N1, "gpu-cmode reset") },
 	} {
 		failRestore(t, r, "error 999")
@@ -69,21 +69,18 @@ func TestPromiseRestoreNeedsNoRoomInRun(t *testing.T) {
 	}
 }
 
-func TestPromiseRestoreNeedsNoFolderInRun(t *testing.T) {
-	r := rig.Own(t, noContain) // a job-wide claim has no worker that could remember it
+func TestResetGivesTheDefaultBackAfterRootHasRemovedTheRecords(t *testing.T) {
+	r := rig.Own(t, noContain)
 	for _, harm := range []string{"rm -r gpu_cmode", "rm gpu_cmode/gpu0", "echo '{' >gpu_cmode/gpu0", "chmod 777 gpu_cmode"} {
-		before := len(r.N1.Log())
-		job := r.OK("sbatch --parsable -w n1 --gres gpu:1 --gpu_cmode=shared --wrap 'srun --gpu_cmode=prohibited hold a; hold b'")
+		job := r.OK("sbatch --parsable -w n1 --gres gpu:1 --gpu_cmode=shared --wrap 'srun --gpu_cmode=prohibited hold a'")
 		r.Reached("a")
 		r.Admin(r.N1, "cd /run; "+harm)
 		r.Continue("a")
-		r.Reached("b")
-		assert.Equal(t, "SEEE", r.N1.Modes(), harm)
-		r.Continue("b")
 		r.Ended(job)
+		assert.Contains(t, r.OK("scontrol show job "+job), "JobState=COMPLETED", harm)
+		assert.Contains(t, r.N1.Root("gpu-cmode check").Err, "run gpu-cmode reset", harm)
+		r.Admin(r.N1, "rm -rf /run/gpu_cmode a.{up,go}; gpu-cmode reset")
 		assert.Equal(t, "EEEE", r.N1.Modes(), harm)
-		assert.Contains(t, r.N1.Log()[before:], "has no record of its claim on /dev/nvidia0: restoring from memory", harm)
-		r.Admin(r.N1, "rm -r /run/gpu_cmode [ab].{up,go}")
 	}
 }
 
@@ -132,6 +129,7 @@ func TestLostGPUFailsOnlyTheTaskThatHasIt(t *testing.T) {
 		assert.Len(t, rig.Messages(result.Err), 1, result.Err)
 		assert.Equal(t, "EEEE", r.N1.Modes())
 	}
+	repairDriver(r)
 }
 
 func TestPromiseGPUIsBackWhenACancelledStepsSrunReturns(t *testing.T) {
@@ -176,6 +174,7 @@ func TestPromiseNextJobStartsOnAMendedGPU(t *testing.T) {
 		r.N1.Faults()
 		assert.Equal(t, cluster.Result{}, occupant.Finish())
 		other.Finish()
+		repairDriver(r)
 	})
 }
 
@@ -236,7 +235,7 @@ func TestEpilogBesideAnOrdinaryReleaseRaisesNoAlarm(t *testing.T) {
 	r.Ended(r.OK("srun -w n1 --gres gpu:1 printenv SLURM_JOB_ID"))
 	r.N1.Faults()
 	job.Finish()
-	assert.NotContains(t, r.N1.Log(), "trying again")
+	assert.NotContains(t, r.N1.Log(), "cannot restore")
 	assert.Equal(t, []string{"prolog", "step"}, r.N1.WorkerVerbs())
 }
 
@@ -259,4 +258,5 @@ func TestPromiseNoTimeoutOutlastsSlurmsLimits(t *testing.T) {
 	r.OK("scancel " + job)
 	r.AllEnded()
 	assert.Equal(t, "idle idle", r.NodeStates())
+	repairDriver(r)
 }

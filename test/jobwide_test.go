@@ -52,6 +52,7 @@ func TestPromiseJobWideFailureNeitherDrainsNorRequeues(t *testing.T) {
 	result := r.Try("SLURM_GPU_CMODE=prohibited salloc -N2 --gres gpu:1 env -u SLURM_GPU_CMODE sh -c 'srun $Q; srun --gpu_cmode=shared $Q'")
 	assert.Equal(t, lines(shared, shared), result.Out)
 	assert.Contains(t, result.Err, `n2: this site does not allow mode "prohibited"`)
+	repairDriver(r)
 }
 
 func TestJobWideClaimThatFailsIsUndone(t *testing.T) {
@@ -64,6 +65,7 @@ func TestJobWideClaimThatFailsIsUndone(t *testing.T) {
 		job.Finish()
 	}
 	assert.Equal(t, 2, strings.Count(r.N1.Log(), "gets no job-wide mode: cannot set /dev/nvidia1"))
+	repairDriver(r)
 }
 
 func TestPromiseJobWideClaimKeepsNoWorker(t *testing.T) {

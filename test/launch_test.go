@@ -104,6 +104,8 @@ func TestPromiseModeHoldsForChildrenThatSrunWaitsFor(t *testing.T) {
 		assert.Equal(t, cluster.Result{Out: shared}, r.Try(srun+"-Q --gres gpu:1 bash -c '(sleep 5; $Q) &'"))
 		assert.Equal(t, "EEEE", r.N1.Modes())
 		r.Prints(srun+"bash -c '(sleep 1; echo ran) &'", "ran")
+		// The worker of an inner step ends long before the step, and Slurm must not complain of that.
+		assert.Equal(t, shared, r.Batch("sbatch -w n1 --gres gpu:1 --gpu_cmode=shared", srun+"bash -c '(sleep 5; $Q) &'"))
 	})
 }
 

@@ -31,7 +31,7 @@ func TestPromiseMPSDaemonStaysUntilTheLastStepThatHoldsItEnds(t *testing.T) {
 			func(string) {},
 			func(id string) { r.OK("scancel " + id) },
 			func(string) { r.Admin(r.N2, "kill -9 $(pgrep -of 'hold [2]')") },
-			func(string) { r.Admin(r.N2, "kill -9 "+r.N2.Workers("step=3")[0]) },
+			func(string) { r.Until("its worker has ended", func() bool { return r.N2.Workers("step=3") == nil }) },
 		} {
 			name := fmt.Sprint(step + 1)
 			next := r.Hold("alice", name, srun+"bash -c 'hold "+name+"; cuda-app'")

@@ -79,7 +79,7 @@ func TestPromiseStepThatHangsInTheDriverKeepsNoMPSDaemonAlive(t *testing.T) {
 
 func TestPromiseNoMPSDaemonStartsAfterItsStepsRelease(t *testing.T) {
 	forEach(t, "linuxproc cgroup", func(t *testing.T, r *rig.Rig) {
-		r.Plugstack("required gpu_cmode.so " + allowMPS + " timeout=3600")
+		r.Plugstack("required gpu_cmode.so " + allowMPS + " timeout=3600 default=exclusive") // with a default, each release asks the driver
 		job := allocate(r, "-w n1 --gres gpu:1")
 		// Like a slow file system, a FIFO keeps the helper waiting until the test opens it.
 		for step, end := range []func(id string){

@@ -64,11 +64,12 @@ func TestPromiseNewJobMakesNoGPUStricterUnderAnOldOneThatSharesIt(t *testing.T) 
 			r.Continue("a")
 			r.AllEnded()
 			assert.Equal(t, shared, r.Read("out"))
+			r.Admin(r.N1, "gpu-cmode reset")
 		})
 	}
 }
 
-func TestPromisePostponedChangeThatFailsIsTriedAgainByLaterEpilogs(t *testing.T) {
+func TestPromisePostponedChangeThatFailsIsMadeByTheGPUsNextJob(t *testing.T) {
 	r := rig.Own(t, cluster.Options{})
 	r.N1.SetModes("SSSS")
 	job := allocate(r, "-w n1 --gres gpu:1")
@@ -77,7 +78,7 @@ func TestPromisePostponedChangeThatFailsIsTriedAgainByLaterEpilogs(t *testing.T)
 	r.OK("scancel " + job)
 	r.AllEnded()
 	r.N1.Faults()
-	r.OK("srun -w n1 true")
+	r.OK("srun -w n1 --gres gpu:4 true")
 	r.AllEnded()
 	assert.Equal(t, "EEEE", r.N1.Modes())
 }

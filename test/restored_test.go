@@ -127,6 +127,7 @@ func TestKilledWorkerFailsTheTaskAndIsUndone(t *testing.T) {
 	assert.Empty(t, result.Out)
 	assert.Equal(t, []string{"n1: the worker died"}, rig.Messages(result.Err))
 	assert.Equal(t, "EEEE", r.N1.Modes())
+	repairDriver(r)
 }
 
 func TestWorkerKilledInMidRestoreIsMadeUpFor(t *testing.T) {

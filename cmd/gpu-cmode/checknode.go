@@ -115,6 +115,7 @@ func (c *checker) checkGPUs(h host, settings config.Settings) bool {
 		c.checkModes(h, gpus)
 		warnOfDaemons(gpus)
 		c.warnOfStrictShards(gpus)
+		c.warnOfPendingReset(gpus)
 	} else {
 		warn("the GPUs' modes, the claims in /run/gpu_cmode and slurmd are not checked: that part needs root")
 	}
@@ -149,7 +150,7 @@ func warnOfDaemons(gpus []cmode.Status) {
 func warnOfPersistence(h host, gpus []cmode.Status, timeout time.Duration) {
 	off, err := timed.Run(timeout, context.DeadlineExceeded, func() (off []string, _ error) {
 		for _, gpu := range gpus {
-			if gpu.Mode == "" || gpu.Spare {
+			if gpu.Mode == "" || gpu.Unmanaged {
 				continue
 			}
 			if on, err := h.driver.Persistent(gpu.UUID); err == nil && !on {
@@ -167,9 +168,15 @@ func warnOfPersistence(h host, gpus []cmode.Status, timeout time.Duration) {
 
 func (c *checker) warnOfStrictShards(gpus []cmode.Status) {
 	isStrict := func(gpu cmode.Status) bool {
-		return !gpu.Spare && gpu.Holders == nil && gpu.Mode != "" && gpu.Mode != nvidia.Shared
+		return !gpu.Unmanaged && gpu.Holders == nil && gpu.Mode != "" && gpu.Mode != nvidia.Shared
 	}
 	if i := slices.IndexFunc(gpus, isStrict); i >= 0 && c.node.Listed && c.node.Count("shard") > 0 {
 		warn("%s has shards, but %s is %s, so jobs cannot share it: set node_default=shared:%[1]s, and reset the GPUs", c.name, gpus[i].Path, gpus[i].Mode)
+	}
+}
+
+func (c *checker) warnOfPendingReset(gpus []cmode.Status) {
+	if i := slices.IndexFunc(gpus, func(gpu cmode.Status) bool { return gpu.Pending }); i >= 0 && c.node.JobsCanShareGPUs() {
+		warn("%s stays %s, since jobs can share it: to make it %s, run gpu-cmode reset when the node is idle", gpus[i].Path, gpus[i].Mode, gpus[i].Expected)
 	}
 }

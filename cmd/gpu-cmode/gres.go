@@ -19,7 +19,7 @@ func (h host) needsNoDriver(err error) bool {
 	return errors.Is(err, nvml.ErrNoDriver) && h.cards.Gres.NVIDIA == 0 && hasNone
 }
 
-// faultsOf collects the errors of Status or Reset.
+// faultsOf collects the errors of Status.
 func (h host) faultsOf(gpus []cmode.Status, err error) (faults []error) {
 	if err != nil && !h.needsNoDriver(err) {
 		return []error{err}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 )
 
 const usage = `usage: gpu-cmode [--plugstack FILE] COMMAND
@@ -103,21 +104,16 @@ func reset(o options) []error {
 	if err != nil {
 		return []error{err}
 	}
+	running := func() []uint32 { return runningJobs(h.name) }
 	if h.keptOut {
-		return resetKeptOut(h)
+		fmt.Println(h.name, "allows no mode, so its GPUs get no default")
+		return h.ResetRecorded(running)
 	}
 	h.findCards()
-	gpus, err := h.Reset(h.cards, func() []uint32 { return runningJobs(h.name) })
-	faults := h.faultsOf(gpus, err)
+	faults := slices.DeleteFunc(h.Reset(h.cards, running), h.needsNoDriver)
 	// At boot, some GPUs may be there before the others.
-	if missing := h.checkNoneIsMissing(); err == nil && missing != nil {
+	if missing := h.checkNoneIsMissing(); h.cards.DriverErr == nil && missing != nil {
 		faults = append(faults, missing)
 	}
 	return faults
-}
-
-// resetKeptOut only undoes what jobs have left from before the node was taken out.
-func resetKeptOut(h host) []error {
-	fmt.Println(h.name, "allows no mode, so its GPUs get no default")
-	return h.Repair()
 }

@@ -72,7 +72,7 @@ func status(o options) []error {
 }
 
 func wrongMode(gpu cmode.Status) bool {
-	return gpu.Mode != "" && gpu.Expected != "" && gpu.Mode != gpu.Expected && !gpu.Due
+	return gpu.Mode != "" && gpu.Expected != "" && gpu.Mode != gpu.Expected && !gpu.Pending
 }
 
 func printTable(gpus []cmode.Status) error {
@@ -83,11 +83,11 @@ func printTable(gpus []cmode.Status) error {
 		switch {
 		case gpu.MIG:
 			mode = "none (MIG)"
-		case gpu.Spare:
+		case gpu.Unmanaged:
 			mode += " (not Slurm's)"
 		case wrongMode(gpu):
 			mode += " (! should be " + string(gpu.Expected) + ")"
-		case gpu.Due:
+		case gpu.Pending:
 			mode += " (" + string(gpu.Expected) + " is due)"
 		}
 		if gpu.Fault != nil {
@@ -110,7 +110,7 @@ func printJSON(gpus []cmode.Status) error {
 	list := []gpuJSON{}
 	for _, gpu := range gpus {
 		entry := gpuJSON{
-			Device: gpu.Path, UUID: gpu.UUID, MIG: gpu.MIG, Mode: gpu.Mode, Expected: gpu.Expected, Due: gpu.Due,
+			Device: gpu.Path, UUID: gpu.UUID, MIG: gpu.MIG, Mode: gpu.Mode, Expected: gpu.Expected, Due: gpu.Pending,
 			OK: gpu.Fault == nil && !wrongMode(gpu) && gpu.MPS.Trouble() == "", Holders: []holderJSON{},
 		}
 		if gpu.Fault != nil {

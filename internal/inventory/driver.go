@@ -72,7 +72,7 @@ func (l *Lookup) At(device, guess int) (nvidia.GPU, error) {
 			})
 		}
 	}
-	ask(min(guess, max(count-1, 0)))
+	ask(max(min(guess, count-1), 0))
 
 	err = nvidia.ErrNoSuchGPU
 	timeout := time.After(guessTimeout)

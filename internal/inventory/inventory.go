@@ -97,3 +97,11 @@ func (inv Inventory) SlurmsDevices() []int {
 	}
 	return devices
 }
+
+// LikelyIndex guesses the driver's index of a device, without the driver. outside is its index outside any device cgroup, or nil.
+func (inv Inventory) LikelyIndex(device int, outside *int) int {
+	if outside != nil && !inv.Own.IsRestricted() {
+		return *outside
+	}
+	return slices.Index(inv.Own.Usable, device)
+}

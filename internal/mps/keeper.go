@@ -159,6 +159,15 @@ func (k *Keeper) Remember(daemon Daemon) {
 	k.remembered = append(k.remembered, daemon)
 }
 
+func (k *Keeper) rememberedSteps() (steps []string) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for _, d := range k.remembered {
+		steps = append(steps, d.step())
+	}
+	return steps
+}
+
 func (k *Keeper) rememberedFor(step string) []Daemon {
 	k.mu.Lock()
 	defer k.mu.Unlock()

@@ -34,6 +34,12 @@ func (k *Keeper) LeftAfter(job uint32) []string {
 	})
 }
 
+// ReleaseWhere is Release for the steps that isEnding names. It finds this process's own step even if that step's directory is gone.
+func (k *Keeper) ReleaseWhere(isEnding func(step string) bool) (deaths, failures []error) {
+	steps := append(k.Dir.Steps(), k.rememberedSteps()...)
+	return k.Release(slices.DeleteFunc(steps, func(step string) bool { return !isEnding(step) }))
+}
+
 // Release ends the holds of steps that have ended. A daemon that has died under one is no failure of the node.
 func (k *Keeper) Release(steps []string) (deaths, failures []error) {
 	var copies []Daemon

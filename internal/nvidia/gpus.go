@@ -32,6 +32,9 @@ func (l GPUs) Among(devices []int) GPUs {
 	return l.where(func(gpu GPU) bool { return gpu.Err == nil && slices.Contains(devices, gpu.Device) })
 }
 
+// Named returns those that the driver has named.
+func (l GPUs) Named() GPUs { return l.where(func(gpu GPU) bool { return gpu.Err == nil }) }
+
 // WithMIG returns those that have MIG on.
 func (l GPUs) WithMIG() GPUs { return l.where(func(gpu GPU) bool { return gpu.Err == nil && gpu.MIG }) }
 

@@ -33,12 +33,17 @@ type Driver interface {
 	Count() (int, error)
 	// Describe returns the GPU at an index, or ErrFenced.
 	Describe(index int) (GPU, error)
+	// Mode and SetMode are for a GPU that Describe has returned.
 	Mode(uuid string) (Mode, error)
 	SetMode(uuid string, mode Mode) error
 }
 
 // ErrFenced is a Driver's answer for a GPU that the caller's cgroup may not use.
 var ErrFenced = errors.New("the GPU is fenced off from this process")
+
+// ErrNotAllowed is in the error of SetMode if the card has no compute modes, or the caller may not set them.
+// Neither is a fault of the card.
+var ErrNotAllowed = errors.New("the mode may not be set")
 
 // ErrNoSuchGPU says that a device file or a record has no GPU behind it.
 var ErrNoSuchGPU = errors.New("the driver lists no such GPU")

@@ -169,8 +169,7 @@ func TestNoLinkIsFollowed(t *testing.T) {
 	assert.Error(t, err)
 
 	require.NoError(t, os.Symlink(".", dir.Step("7.0.1")))
-	_, err = dir.OpenStep("7.0.1")
-	assert.Error(t, err)
+	assert.True(t, dir.IsLive("7.0.1"), "what cannot be opened may be live")
 	require.NoError(t, os.Symlink("gpu_cmode", dir.File("../link")))
 	assert.ErrorContains(t, Dir(dir.File("../link")).Check(), "not a link")
 }

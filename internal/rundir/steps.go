@@ -67,22 +67,12 @@ func (d Dir) CreateStep(name string, pass func(lock *os.File) error) error {
 	return os.Rename(hidden, d.Step(name))
 }
 
-// OpenStep opens a step's directory for IsLocked, which works even after the directory is removed.
-func (d Dir) OpenStep(name string) (*os.File, error) {
-	return os.OpenFile(d.Step(name), unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)
-}
-
-// IsLocked reports whether the step of an open directory is live.
-func IsLocked(folder *os.File) bool {
-	return unix.Flock(int(folder.Fd()), unix.LOCK_SH|unix.LOCK_NB) != nil
-}
-
-// IsLive reports whether a step still runs. In doubt it does: its GPU is then left alone.
+// IsLive reports whether a step still runs. If that cannot be told, it does: its GPU is then left alone.
 func (d Dir) IsLive(name string) bool {
-	folder, err := d.OpenStep(name)
+	fd, err := unix.Open(d.Step(name), unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return !errors.Is(err, fs.ErrNotExist)
 	}
-	defer func() { _ = folder.Close() }()
-	return IsLocked(folder)
+	defer func() { _ = unix.Close(fd) }()
+	return unix.Flock(fd, unix.LOCK_SH|unix.LOCK_NB) != nil
 }

@@ -53,6 +53,9 @@ func (c *Conf) Node(name string) Node {
 // MayShareGPUs reports whether the node may have a GRES by which jobs share a GPU.
 func (n Node) MayShareGPUs() bool { return n.Gres == "" || n.Count("shard")+n.Count("mps") > 0 }
 
+// JobsCanShareGPUs reports whether a GPU that one job uses may also go to a new job.
+func (n Node) JobsCanShareGPUs() bool { return n.MayShareGPUs() || n.NoConsume() || n.Linear }
+
 // Count returns how many of a kind of GRES the node has. Without Listed, it can only say
 // whether the cluster has that kind: 0 if not.
 func (n Node) Count(kind string) (count int) {

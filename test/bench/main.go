@@ -35,6 +35,7 @@ type bench struct {
 	with, without *cluster.Cluster
 	job           string // an allocation of all n1
 	timings       []*timing
+	reports       []func() // of the cases on other clusters
 }
 
 func run(rounds int) (err error) {
@@ -59,6 +60,13 @@ func run(rounds int) (err error) {
 	}
 	fmt.Printf("Slurm %s; the driver is a stand-in that takes %d ms to start; %d interleaved rounds\n",
 		os.Getenv("TEST_SLURM"), driverStart, rounds)
+	for _, options := range []cluster.Options{{}, {Unfenced: true, Conf: []string{"PrologFlags="}}} {
+		c, err := b.addFourGPUs(options)
+		if err != nil {
+			return err
+		}
+		defer c.Close()
+	}
 	if err := b.compare(rounds); err != nil {
 		return err
 	}
@@ -121,7 +129,7 @@ func (b *bench) targets(manner, prepare string) (report func()) {
 	}
 	return func() {
 		target("no request / no plugin, "+manner, idle.median()/bare1.median(), 1.10)
-		target("a request / the floor, 1 task, "+manner, asked1.median()/(bare1.median()+driverStart), 1.20)
+		target("a request / the floor, 1 task, "+manner, asked1.median()/(bare1.median()+driverStart), 1.15)
 		ratio("  no plugin, a task that sleeps as long / the floor", slow.median()/(bare1.median()+driverStart), "what any step of that length pays")
 		target("a request / the floor, 32 tasks, "+manner, asked32.median()/(bare32.median()+driverStart), 1.05)
 		target("a request / the floor, 512 tasks, "+manner, asked512.median()/(bare512.median()+driverStart), 1.10)
@@ -168,6 +176,9 @@ func (b *bench) compare(rounds int) error {
 	fmt.Println("\nThe floor is no plugin plus one start of the driver.")
 	paused()
 	unpaused()
+	for _, report := range b.reports {
+		report()
+	}
 	growth := func(name string, asked, askedMore, bare, bareMore *timing) {
 		ratio(name, askedMore.median()/asked.median(), fmt.Sprintf("no plugin: %.2f", bareMore.median()/bare.median()))
 	}

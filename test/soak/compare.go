@@ -25,10 +25,10 @@ func (n *nodeState) compareChanges(users []*allocation, onlyOwners bool) (judged
 	for _, change := range changes[n.judged:] {
 		g := n.gpus[slices.IndexFunc(n.gpus, func(g *gpu) bool { return g.device == change.Device })]
 		now := byInitial[change.Mode]
-		isRight := slices.Contains(g.passed, now) || slices.Contains(g.wanted(), now)
+		isRight := now == g.now && n.wasBroken || slices.Contains(g.passed, now) || slices.Contains(g.wanted(), now)
 		by, isOwn, mayRepair := "gpu-cmode", false, true
 		if match := callersJob.FindStringSubmatch(change.By); match != nil {
-			by, mayRepair = "job "+match[1], strings.Contains(change.By, " epilog ")
+			by, mayRepair = "job "+match[1], strings.Contains(change.By, " epilog ") && g.wasPending
 			for _, a := range users {
 				isOwn = isOwn || a.id == match[1] && slices.Contains(a.gpus, g)
 				mayRepair = mayRepair || a.id == match[1] && a.job.shape == shard
@@ -57,9 +57,10 @@ func (n *nodeState) compareModes() {
 		if !g.owed && len(g.claims) == 0 {
 			g.rest = []mode{now}
 		}
-		if !g.owed && len(g.claims) == 0 && g.due == now {
-			g.due = ""
+		if !g.owed && len(g.claims) == 0 && now == n.siteDefault() && !n.wasBroken {
+			g.pending = false
 		}
+		g.wasPending = g.pending
 	}
 }
 
@@ -135,7 +136,12 @@ func (n *nodeState) compareReports(st *step, outcomes []outcome, reports []repor
 	}
 }
 
-var alarm = regexp.MustCompile(`.*gpu_cmode: .*(cannot stop|has died|leaving|from memory|panic|the worker).*`)
+var alarm = regexp.MustCompile(`.*gpu_cmode: .*(cannot stop|has died|leaving|panic|the worker).*`)
+
+// mayNeedReset reports whether something may be left for a GPU's next job, or for the administrator.
+func (n *nodeState) mayNeedReset() bool {
+	return n.wasBroken || n.missedEpilog || slices.ContainsFunc(n.gpus, func(g *gpu) bool { return g.pending })
+}
 
 // compareEnd is for a node on which every job has ended, and whose driver works.
 func (n *nodeState) compareEnd() {

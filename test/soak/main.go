@@ -99,6 +99,9 @@ func runSite(number int) (c counts) {
 	}
 	until("the nodes to be idle", forController, r.Idle)
 	for _, n := range r.site.nodes {
+		if r.nodes[n].mayNeedReset() {
+			r.do(action{verb: resetNode, node: n})
+		}
 		r.nodes[n].compareEnd()
 	}
 	for _, n := range r.site.nodes {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -13,13 +14,14 @@ import (
 // nodeState is what the judge knows of a node.
 type nodeState struct {
 	*node
-	site    *site
-	host    *cluster.Host
-	gpus    []*gpu // in NVML's order
-	broken  bool
-	keepers []*allocation // the jobs that were running at a reset that was postponed
-	jobs    []*allocation // those that run now
-	judged  int           // how many entries of the driver's log
+	site         *site
+	host         *cluster.Host
+	gpus         []*gpu // in NVML's order
+	broken       bool
+	wasBroken    bool
+	missedEpilog bool          // of a job that keeps its modes
+	jobs         []*allocation // those that run now
+	judged       int           // how many entries of the driver's log
 }
 
 // allocation is one run of a job on one node, as the controller has described it.
@@ -31,6 +33,9 @@ type allocation struct {
 	daemons []*daemon
 	script  mode // what its batch script got
 
+	keepsModes   bool // it was running at a reset that is pending
+	mayKeepModes bool // it has started on such a GPU while the driver was broken
+
 	ranSince map[*gpu]int // how many entries the driver's log had when the job's first task ran on a GPU
 }
 
@@ -41,12 +46,11 @@ type daemon struct {
 
 type gpu struct {
 	*card
-	now    mode   // the driver's, when the judge last looked
-	rest   []mode // for when no step holds it. There are two if the judge cannot know whether a claim was made.
-	claims []*claim
-	holder *allocation // of the latest claim
-	due    mode        // a reset has postponed this
-	repair mode        // and this repair waits with it
+	now                 mode   // the driver's, when the judge last looked
+	rest                []mode // for when no step holds it. There are two if the judge cannot know whether a claim was made.
+	claims              []*claim
+	holder              *allocation // of the latest claim
+	pending, wasPending bool        // a reset is pending, and was when the judge last looked
 	// owed excuses a mode that has not changed. The driver was broken, and nothing has had to repair the GPU since.
 	owed   bool
 	passed []mode // all that it should have had since the judge last looked
@@ -124,35 +128,48 @@ func (n *nodeState) settle(g *gpu) {
 	g.owed, g.passed = n.broken, append(g.passed, g.wanted()...)
 }
 
-func (a *allocation) isKept() bool { return slices.Contains(a.on.keepers, a) }
+// makesResets reports whether the job's steps make the pending resets of its GPUs.
+func (a *allocation) makesResets() bool { return !a.keepsModes && !a.on.site.shards }
 
-// use is the start of a step on a GPU: it waits for a repair, and for a change that is due.
+// use is the start of a step that claims no GPU. It repairs the GPU, and makes a pending reset.
 func (a *allocation) use(g *gpu) {
-	if g.due != "" && !a.isKept() {
-		a.on.makeDueChange(g)
-	}
-	if !slices.ContainsFunc(g.claims, func(c *claim) bool { return c.failed }) {
+	a.makeReset(g)
+	mayTighten := !a.on.site.shards && (!g.pending || a.makesResets() && !a.mayKeepModes)
+	if !g.hasFailedClaim() && (mayTighten || !g.isLessStrictThanWanted()) {
 		a.on.settle(g)
 	}
 }
 
-func (n *nodeState) makeDueChange(g *gpu) {
-	if n.broken {
-		g.mayRest(g.due) // the change is still due
+func (g *gpu) hasFailedClaim() bool {
+	return slices.ContainsFunc(g.claims, func(c *claim) bool { return c.failed })
+}
+
+func (g *gpu) isLessStrictThanWanted() bool {
+	return len(g.claims) == 0 && slices.ContainsFunc(g.rest, func(m mode) bool { return m.stricterThan(g.now) })
+}
+
+func (a *allocation) makeReset(g *gpu) {
+	if g.pending && a.makesResets() {
+		a.mayKeepModes = a.mayKeepModes || a.on.broken
+		a.on.makeReset(g, !a.mayKeepModes)
+	}
+}
+
+func (n *nodeState) makeReset(g *gpu, isSure bool) {
+	if !isSure {
+		g.mayRest(n.siteDefault())
 		return
 	}
-	if g.owed {
-		g.passed = append(g.passed, g.wanted()...) // the repair may come first
+	if n.siteDefault() != "" {
+		g.rest = []mode{n.siteDefault()}
 	}
-	g.rest, g.due = []mode{g.due}, ""
+	g.pending = false
+	n.settle(g)
 }
 
 // mayUse is for where the judge cannot know how far a launch has got.
 func (a *allocation) mayUse(g *gpu, claims bool) {
-	if !a.isKept() {
-		g.mayRest(g.due)
-	}
-	if claims && g.due == "" {
+	if g.pending && a.makesResets() || !g.pending && claims {
 		g.mayRest(a.on.siteDefault())
 	}
 }
@@ -161,16 +178,11 @@ func (a *allocation) hold(g *gpu, c claim) {
 	switch {
 	case c.failed:
 		a.mayUse(g, true)
-	case len(g.claims) == 0 && a.on.siteDefault() != "" && (g.due == "" || !a.isKept()):
+	case len(g.claims) == 0 && a.on.siteDefault() != "" && !g.pending:
 		g.rest = []mode{a.on.siteDefault()}
 	}
-	if g.due != "" {
-		g.mayRest(g.repair)
-	}
 	g.claims, g.holder = append(g.claims, &c), a
-	if g.due != "" && !a.isKept() {
-		a.on.makeDueChange(g)
-	}
+	a.makeReset(g)
 	a.on.settle(g)
 }
 
@@ -189,63 +201,58 @@ func (a *allocation) release(st *step) {
 	})
 }
 
-// end is the job's end on this node. Its epilog repairs every GPU.
+// end is the job's end on this node. Its epilog repairs the GPUs that it has claimed.
+// If it is the last job that keeps its modes, the epilog also makes the pending resets.
 func (a *allocation) end(hadEpilog bool) {
-	n, isOurs := a.on, func(other *allocation) bool { return other == a }
+	n := a.on
 	for _, g := range n.gpus {
 		for _, c := range slices.Backward(slices.Clone(g.claims)) {
-			a.release(c.step)
+			if c.of == a {
+				a.release(c.step)
+			}
 		}
 	}
-	n.jobs, n.keepers = slices.DeleteFunc(n.jobs, isOurs), slices.DeleteFunc(n.keepers, isOurs)
+	n.jobs = slices.DeleteFunc(n.jobs, func(other *allocation) bool { return other == a })
+	othersKeep := slices.ContainsFunc(n.jobs, func(other *allocation) bool { return other.keepsModes })
+	othersMayKeep := slices.ContainsFunc(n.jobs, func(other *allocation) bool { return other.mayKeepModes })
+	n.missedEpilog = n.missedEpilog || a.keepsModes && !hadEpilog
 	for _, g := range n.gpus {
-		if g.due != "" && g.holder == a && n.broken {
-			g.mayRest(g.now) // from now on, the repair may wait with the reset
-		}
-		if g.due != "" && len(n.keepers) == 0 && hadEpilog {
-			n.makeDueChange(g)
-		}
-		if hadEpilog && !slices.ContainsFunc(g.claims, func(c *claim) bool { return c.failed }) {
+		if hadEpilog && g.holder == a {
 			n.settle(g)
+		}
+		if hadEpilog && g.pending && (a.keepsModes || a.mayKeepModes) && !othersKeep && !n.site.shards {
+			n.makeReset(g, a.keepsModes && !othersMayKeep && !n.broken && !n.missedEpilog)
 		}
 	}
 }
 
-// reset gives each GPU the default. It postpones that where it would make a GPU stricter while jobs run.
+// reset gives each GPU the default. While jobs run, it makes none stricter, and leaves that reset pending.
 func (n *nodeState) reset() {
 	for _, g := range n.gpus {
 		if g.mig || g.leftOut || g.gone {
 			continue
 		}
-		before, due, staysOwed := g.rest, g.due, false
-		g.rest, g.due = nil, ""
-		if due == "" {
-			g.repair = ""
+		before := g.rest
+		g.rest, g.pending = nil, false
+		for _, restore := range before {
+			goal := cmp.Or(n.siteDefault(), restore)
+			if len(n.jobs) == 0 || !goal.stricterThan(restore) {
+				restore = goal
+			}
+			g.mayRest(restore)
+			g.pending = g.pending || restore != goal
 		}
-		for _, kept := range before {
-			target := kept
-			if n.siteDefault() != "" {
-				target = n.siteDefault()
-			} else if due != "" {
-				target = due
-			}
-			restore := kept
-			if len(g.claims) == 0 && kept.stricterThan(g.now) {
-				g.repair, kept = kept, g.now // a restore has failed
-			}
-			if target.stricterThan(kept) && len(n.jobs) > 0 {
-				g.due, n.keepers = target, slices.Clone(n.jobs)
-				target = kept
-			}
-			if g.due != "" && restore != kept && slices.Contains(n.jobs, g.holder) {
-				target, staysOwed = restore, true // a running job's own repair does not wait with the reset
-			}
-			g.mayRest(target)
-		}
-		if !staysOwed {
+		if len(n.jobs) > 0 && g.isLessStrictThanWanted() {
+			g.pending = true // a restore has failed
+		} else {
 			n.settle(g)
 		}
 	}
+	isPending := slices.ContainsFunc(n.gpus, func(g *gpu) bool { return g.pending })
+	for _, a := range n.jobs {
+		a.keepsModes, a.mayKeepModes = isPending, false
+	}
+	n.missedEpilog = n.missedEpilog && isPending
 }
 
 // look reads the modes from the driver.

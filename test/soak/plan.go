@@ -75,10 +75,6 @@ func (s *site) drawPlan(d dice) (plan []action) {
 			plan = append(plan, action{verb: repairDriver, node: n})
 		}
 	}
-	for _, n := range s.nodes {
-		last := job{name: "last-" + n.name, user: "bob", command: "srun", nodes: []*node{n}, tasks: 1, shape: noGPU}.withHead()
-		plan = append(plan, action{verb: startJob, job: last}, action{verb: endJob, job: last})
-	}
 	return plan
 }
 

@@ -77,7 +77,7 @@ func (r *run) do(a action) {
 	case endJob:
 		r.endJob(a.job)
 	case breakDriver, repairDriver:
-		n.broken = a.verb == breakDriver
+		n.broken, n.wasBroken = a.verb == breakDriver, true
 		r.note("%s: the driver refuses changes: %v", n.name, n.broken)
 		n.host.Faults(map[bool]string{true: "nvmlDeviceSetComputeMode -1 error 999"}[n.broken], n.slow)
 	case resetNode:

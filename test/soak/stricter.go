@@ -2,7 +2,6 @@ package main
 
 import (
 	"slices"
-	"strings"
 )
 
 // This file has the one rule that needs no model of the plugin: once a job has run a task on a GPU,
@@ -46,9 +45,8 @@ func (n *nodeState) compareStrictness(users []*allocation) {
 
 func (a *allocation) mayMakeStricter(g *gpu, now mode, caller string) bool {
 	if match := callersJob.FindStringSubmatch(caller); match != nil {
-		// An epilog also repairs other jobs' GPUs, and a shard job's step the GPU that it shares.
-		return match[1] == a.id || strings.Contains(caller, " epilog ") || g.owed && a.job.shape == shard
+		return match[1] == a.id
 	}
-	// gpu-cmode reset completes what the job's own steps have begun.
-	return g.holder == a && slices.Contains(g.wanted(), now)
+	// gpu-cmode reset gives a GPU the mode that a running step has asked for.
+	return slices.ContainsFunc(g.claims, func(c *claim) bool { return c.of == a && c.mode.ofGPU() == now })
 }

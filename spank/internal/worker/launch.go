@@ -10,13 +10,14 @@ import (
 	"strings"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/claims"
 	"gpu_cmode/internal/decide"
 	"gpu_cmode/internal/mps"
 )
 
-// launch decides which of the waiting tasks may run, and tells them.
-func (s *stepWorker) launch(waiting []socket) {
-	results, opensOthers := s.gpus.StartTasks(s.step, s.plan.grant, s.plan.ask, waitingTasks{waiting, s.passLock, s.journal.add})
+// launch decides which of the waiting tasks may run, and tells them. It returns whether the worker should stay for the whole step.
+func (s *stepWorker) launch(waiting []socket) (shouldStay bool) {
+	results, shouldStay := s.gpus.StartTasks(s.step, s.plan.grant, s.plan.ask, waitingTasks{waiting, s.passLock, s.journal.add})
 	s.busy.Store(slices.ContainsFunc(results, func(r cmode.Result) bool { return errors.Is(cmp.Or(r.Err, r.Ignored), context.DeadlineExceeded) }))
 	s.logUse(summary(results))
 
@@ -25,7 +26,7 @@ func (s *stepWorker) launch(waiting []socket) {
 		task := s.replyTo(waiting[i])
 		s.journal.toHook(task)
 		for _, warning := range s.warnings(result) {
-			if warning != "" && !warned[warning] && !isExtern(s.step) {
+			if warning != "" && !warned[warning] && !s.step.IsExtern() {
 				warned[warning] = true
 				task.warn(warning)
 			}
@@ -36,9 +37,7 @@ func (s *stepWorker) launch(waiting []socket) {
 	for _, task := range waiting {
 		task.close()
 	}
-	if driver, ok := s.driver.(interface{ Stop() }); ok && opensOthers && !isExtern(s.step) {
-		driver.Stop()
-	}
+	return shouldStay
 }
 
 // passLock leaves the step's lock unread in slurmstepd's socket. There it lasts until the
@@ -58,7 +57,7 @@ func (s *stepWorker) warnings(result cmode.Result) []string {
 }
 
 func (s *stepWorker) answer(task *reply, result cmode.Result) {
-	if isExtern(s.step) {
+	if s.step.IsExtern() {
 		result.Err = s.noJobWideMode(result.Err)
 	} else {
 		s.keepOneVariable(task)
@@ -76,8 +75,8 @@ func (s *stepWorker) answer(task *reply, result cmode.Result) {
 	task.verdict(task.report(result.Err))
 }
 
-func tellMode(to *reply, step cmode.Step, result cmode.Result) {
-	if result.InForce && !isExtern(step) {
+func tellMode(to *reply, step claims.Step, result cmode.Result) {
+	if result.InForce && !step.IsExtern() {
 		to.set(resultVar, result.Got.String())
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/claims"
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/decide"
 	"gpu_cmode/internal/slurmconf"
@@ -20,7 +21,7 @@ type plan struct {
 
 // ownPlan is the plan of a step that has only its own request, if any.
 func (w worker) ownPlan() (p plan) {
-	p.grant = w.step.Grant(w.env)
+	p.grant = cmode.GrantOf(w.step, w.env)
 	if w.asked() == "" && w.option == nil {
 		return p
 	}
@@ -31,7 +32,7 @@ func (w worker) ownPlan() (p plan) {
 
 // completePlan adds what the prolog has noted for the step's job.
 func (w worker) completePlan(p plan, h host, slurm controller) plan {
-	noted, noteErr := h.gpus.Notes.Read(w.step.Job)
+	noted, noteErr := h.gpus.Store.ReadNote(w.step.Job)
 	p.grant.OfJob = func(within time.Duration) (string, error) {
 		// Version 0.2.0 noted the prolog's list on every site.
 		if noted.GPUs != nil && h.slurm.PrologKnowsGPUs() {
@@ -39,7 +40,7 @@ func (w worker) completePlan(p plan, h host, slurm controller) plan {
 		}
 		return slurm.gpusOn(w.node, within)
 	}
-	if isExtern(w.step) {
+	if w.step.IsExtern() {
 		return plan{grant: cmode.Grant{OfJob: p.grant.OfJob}, ask: w.jobWideAsk(noted, noteErr, h.slurm)}
 	}
 	switch {
@@ -58,7 +59,7 @@ func (w worker) completePlan(p plan, h host, slurm controller) plan {
 	}
 	script, _ := config.ParseRequest(w.env[resultVar], nil) // it is absent outside a script
 	p.ask.Outer = cmp.Or(script, noted.Request)
-	if noted.Kind == cmode.JobNote {
+	if noted.Kind == claims.JobNote {
 		p.ask.Outer = noted.Request
 	}
 	p.ask.WantsOneDaemon = script.MPS || p.ask.Source == decide.FromJob
@@ -66,19 +67,19 @@ func (w worker) completePlan(p plan, h host, slurm controller) plan {
 }
 
 // notedAsk is the request of a step that has none of its own.
-func (w worker) notedAsk(noted cmode.Noted, noteErr error) decide.Ask {
-	if noted.Kind == cmode.DefaultNote {
+func (w worker) notedAsk(noted claims.Noted, noteErr error) decide.Ask {
+	if noted.Kind == claims.DefaultNote {
 		return decide.Ask{Request: noted.Request, Source: decide.FromPartition}
 	}
 	ask := decide.Ask{Request: noted.Request, Source: decide.FromJob, Refusal: noteErr}
-	if noted.Kind == cmode.JobNote {
+	if noted.Kind == claims.JobNote {
 		_, ask.Refusal = w.permit(noted.String())
 	}
 	return ask
 }
 
 // jobWideAsk is the extern step's request. That step cannot tell a shard from a whole GPU.
-func (w worker) jobWideAsk(noted cmode.Noted, noteErr error, slurm slurmconf.Node) decide.Ask {
+func (w worker) jobWideAsk(noted claims.Noted, noteErr error, slurm slurmconf.Node) decide.Ask {
 	if slurm.MayShareGPUs() || noted.Mode == "" && noteErr == nil {
 		return decide.Ask{}
 	}
@@ -91,7 +92,7 @@ func (w worker) jobWideAsk(noted cmode.Noted, noteErr error, slurm slurmconf.Nod
 
 // toNote keeps two facts apart. Any request makes the prolog note the job's GPUs, if it knows them. But only
 // sbatch and salloc give the job a mode. Each step checks that mode against the site's settings.
-func (w worker) toNote(slurm slurmconf.Node) cmode.Noted {
+func (w worker) toNote(slurm slurmconf.Node) claims.Noted {
 	var gpus *string
 	if list := w.env["SLURM_JOB_GPUS"]; slurm.PrologKnowsGPUs() {
 		gpus = &list
@@ -103,11 +104,11 @@ func (w worker) toNote(slurm slurmconf.Node) cmode.Noted {
 	opensOthers := !slurm.Constrained || slurm.Count("gpu") == 0 || slurm.NoConsume()
 	switch {
 	case badRequest == nil && (mayHaveGPUs || opensOthers):
-		return cmode.Noted{Kind: cmode.JobNote, Request: request, GPUs: gpus}
+		return claims.Noted{Kind: claims.JobNote, Request: request, GPUs: gpus}
 	case mayHaveGPUs && w.asked() == "" && hasDefault:
-		return cmode.Noted{Kind: cmode.DefaultNote, Request: config.Request{Mode: mode}, GPUs: gpus}
+		return claims.Noted{Kind: claims.DefaultNote, Request: config.Request{Mode: mode}, GPUs: gpus}
 	case gpus != nil && cmp.Or(w.asked(), w.env[srunsRequest]) != "" && opensOthers:
-		return cmode.Noted{Kind: cmode.GPUsNote, GPUs: gpus}
+		return claims.Noted{Kind: claims.GPUsNote, GPUs: gpus}
 	}
-	return cmode.Noted{}
+	return claims.Noted{}
 }

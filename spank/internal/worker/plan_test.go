@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/claims"
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/rundir"
@@ -22,7 +23,7 @@ func TestOnlyTheBatchStepsPartitionIsBelieved(t *testing.T) {
 	settings, err := config.Parse([]string{"partition_default=shared:viz"})
 	require.NoError(t, err)
 	for _, id := range []uint32{batch, interactive, 0} {
-		w := worker{request: request{step: cmode.Step{Job: 7, ID: id}, env: map[string]string{partitionVar: "viz"}}, settings: settings}
+		w := worker{request: request{step: claims.Step{Job: 7, ID: id}, env: map[string]string{partitionVar: "viz"}}, settings: settings}
 		got, err := w.missedDefault(w.controller(-1)) // with no slurmstepd, there is no squeue to ask
 		assert.Equal(t, id == batch, got == nvidia.Shared, id)
 		assert.Equal(t, id == batch, err == nil, id)
@@ -32,8 +33,8 @@ func TestOnlyTheBatchStepsPartitionIsBelieved(t *testing.T) {
 func TestNodeThatMayShareGPUsHasNoJobWideMode(t *testing.T) {
 	settings, _ := config.Parse(nil)
 	for gres, hasOne := range map[string]bool{"gpu:1": true, "gpu:1,shard:8": false, "gpu:1,mps:100": false} {
-		for _, kind := range []cmode.NoteKind{cmode.JobNote, cmode.DefaultNote} {
-			noted := cmode.Noted{Kind: kind, Request: config.Request{Mode: nvidia.Shared}}
+		for _, kind := range []claims.NoteKind{claims.JobNote, claims.DefaultNote} {
+			noted := claims.Noted{Kind: kind, Request: config.Request{Mode: nvidia.Shared}}
 			ask := worker{settings: settings}.jobWideAsk(noted, nil, slurmconf.Node{Gres: gres, Listed: true})
 			assert.Equal(t, hasOne, ask.Asks(), gres)
 		}
@@ -87,7 +88,7 @@ func TestNotesListCountsOnlyWhereThePrologKnowsTheGPUs(t *testing.T) {
 		require.NoError(t, rundir.Under(root).Create())
 		require.NoError(t, os.WriteFile(root+"/run/gpu_cmode/job7", []byte(`{"version":1,"mode":"shared"`+c.note+"}"), 0o600))
 		h := host{gpus: cmode.NewNode(root, config.Settings{}, c.node, nil, nil), slurm: c.node}
-		w := worker{request: request{step: cmode.Step{Job: 7}, node: "n1"}}
+		w := worker{request: request{step: claims.Step{Job: 7}, node: "n1"}}
 		got, err := w.completePlan(plan{}, h, answering("7", "x", "Nodes=n1 GRES=gpu:1(IDX:1)", "")).grant.OfJob(time.Minute)
 		require.NoError(t, err)
 		assert.Equal(t, c.want, got, name)

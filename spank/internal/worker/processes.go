@@ -2,12 +2,9 @@ package worker
 
 import (
 	"errors"
-	"os"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
-	"gpu_cmode/internal/cgroup"
 	"gpu_cmode/internal/crash"
 )
 
@@ -52,18 +49,4 @@ func (w processWatch) wait() {
 			w.ended <- int(events[i].Fd)
 		}
 	}
-}
-
-// tasksHaveChildren reports whether the step still has a process of the user's. On cgroup v2,
-// those are in "user", beside the worker's own cgroup.
-func tasksHaveChildren(root string) bool {
-	own, _ := os.ReadFile(root + "/proc/self/cgroup")
-	path, isV2 := strings.CutPrefix(strings.TrimSpace(string(own)), "0::")
-	step, isSlurms := strings.CutSuffix(path, "/slurm")
-	if !isV2 || !isSlurms {
-		return false
-	}
-	folder, _ := cgroup.ReadMounts(root).Find("", step+"/user")
-	events, _ := os.ReadFile(folder + "/cgroup.events")
-	return strings.Contains(string(events), "populated 1")
 }

@@ -11,7 +11,7 @@ import (
 	"time"
 	"unicode"
 
-	"gpu_cmode/cmode"
+	"gpu_cmode/internal/claims"
 	"gpu_cmode/internal/inventory"
 	"gpu_cmode/internal/mps"
 )
@@ -25,7 +25,7 @@ const oldestProtocol = 2
 // new kind of reply line may go only to a hook whose "hook" number knows it.
 type request struct {
 	verb  string
-	step  cmode.Step
+	step  claims.Step
 	tasks uint32 // on this node
 	user  mps.User
 	node  string
@@ -107,8 +107,6 @@ func parseID(text string) (uint32, error) {
 	id, err := strconv.ParseUint(text, 10, 32)
 	return uint32(id), err
 }
-
-func isExtern(step cmode.Step) bool { return step.Name() == "extern" }
 
 // The messages that a step's worker gets from slurmstepd and from the tasks.
 const (
@@ -216,8 +214,6 @@ func (r *reply) unset(name string) { r.line("unset", name) }
 func (r *reply) nameGPUs(visible string, renames []string) {
 	_, _ = fmt.Fprintln(r.out, strings.Join(append([]string{"gpus", visible}, renames...), " "))
 }
-
-func (r *reply) detach() { r.line("detach", "") }
 
 func (r *reply) deadline(d time.Duration) { r.line(deadlineLine(d), "") }
 

@@ -11,7 +11,7 @@ import (
 	"gpu_cmode/internal/timed"
 )
 
-// stepWorker lives while its step has tasks and something to put back. It never needs a hook in
+// stepWorker starts a step's tasks, and lives no longer than they do. It never needs a hook in
 // order to end: from 25.05 Slurm waits for it before the exit hook, and then drains the node.
 type stepWorker struct {
 	worker
@@ -42,7 +42,7 @@ func (w worker) newStepWorker(channel socket, log *journal) *stepWorker {
 	}
 	h := w.openHost(log.add)
 	w.step = w.namedStep()
-	if isExtern(w.step) {
+	if w.step.IsExtern() {
 		w.tasks = 1 // slurmstepd itself asks
 	}
 	return &stepWorker{
@@ -79,62 +79,61 @@ func (w worker) serveStep(channel socket) {
 		}
 	}
 
-	launched := s.startLaunch()
-	for last := otherEvent; last != launchEnded; {
-		last = s.next(messages, launched)
-		if last == stepEnded {
+	// The launch runs in the background, since the step can end while the driver hangs.
+	s.busy.Store(true)
+	shouldStay, launched, waiting := false, make(chan struct{}), s.waiting
+	crash.Go(func() {
+		shouldStay = s.launch(waiting)
+		close(launched)
+	})
+	if !s.serveUntil(messages, launched) {
+		return
+	}
+	if s.locked.Load() && !s.step.IsExtern() {
+		leave := make(chan struct{})
+		if !shouldStay {
+			time.AfterFunc(shortStep, func() { close(leave) })
+		}
+		if !s.serveUntil(messages, leave) {
 			return
 		}
 	}
-	if !s.locked.Load() || isExtern(s.step) {
-		s.journal.toHook(s.replyTo(channel)) // for the step's last hook
-		return
-	}
-
-	for last := otherEvent; last != stepEnded; {
-		last = s.next(messages, nil)
-	}
+	// The lock stays with slurmstepd, whose last hook starts another worker for the release.
+	s.journal.toHook(s.replyTo(channel))
 }
 
-// startLaunch works in the background, since the step can end while the driver hangs.
-func (s *stepWorker) startLaunch() (done <-chan struct{}) {
-	s.busy.Store(true)
-	launched, waiting := make(chan struct{}), s.waiting
-	crash.Go(func() {
-		s.launch(waiting)
-		close(launched)
-	})
-	return launched
+// serveUntil returns false if the step has ended before done was closed.
+func (s *stepWorker) serveUntil(messages <-chan message, done <-chan struct{}) bool {
+	for {
+		if last := s.next(messages, done); last != otherEvent {
+			return last == waitEnded
+		}
+	}
 }
 
 type event int
 
 const (
 	otherEvent event = iota
-	launchEnded
+	waitEnded
 	stepEnded // the worker has done its part, and must exit
 )
 
 // next waits for one event, and acts on it.
-func (s *stepWorker) next(messages <-chan message, launched <-chan struct{}) event {
+func (s *stepWorker) next(messages <-chan message, done <-chan struct{}) event {
 	var allGone <-chan time.Time
 	if s.list.allGone() {
 		allGone = time.After(lingering)
 	}
 	select {
-	case <-launched:
-		return launchEnded
+	case <-done:
+		return waitEnded
 	case task := <-s.processes.ended:
 		s.list.processEnded(task)
 		return otherEvent
 	case m := <-messages:
 		return s.hear(m)
 	case <-allGone:
-		// Under --wait-for-children the step goes on. If we ended now, Slurm would warn
-		// the user about our process, which it does not know.
-		if tasksHaveChildren(s.root) {
-			return otherEvent
-		}
 		// This restores nothing. The lock stays with slurmstepd, whose last hook starts another worker.
 		s.logUse(summary(nil))
 		s.journal.toHook(s.replyTo(s.channel))
@@ -150,7 +149,7 @@ func (s *stepWorker) hear(m message) event {
 			s.processes.add(m.task, m.pid)
 		}
 	case taskMessage:
-		if !isExtern(s.step) {
+		if !s.step.IsExtern() {
 			s.replyTo(m.from).deadline(placement)
 		}
 		s.waiting = append(s.waiting, m.from)

@@ -9,6 +9,7 @@ import (
 	"strconv"
 
 	"gpu_cmode/cmode"
+	"gpu_cmode/internal/claims"
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/crash"
 	"gpu_cmode/internal/nvidia"
@@ -97,22 +98,17 @@ func (w worker) prolog(h host, hook *reply) error {
 	if noted.Kind == "" {
 		return nil
 	}
-	if noted.Kind == cmode.JobNote && h.slurm.MayShareGPUs() {
+	if noted.Kind == claims.JobNote && h.slurm.MayShareGPUs() {
 		hook.log(fmt.Sprintf("job %d: no job-wide mode, since this node may have shard or mps", w.step.Job))
 	}
-	return w.noJobWideMode(h.gpus.Notes.Write(w.step.Job, noted))
+	return w.noJobWideMode(h.gpus.Store.WriteNote(w.step.Job, noted))
 }
 
 // epilog is the only hook whose verdict can drain the node.
 func (w worker) epilog(h host, hook *reply) {
-	result := h.gpus.EndJob(w.step.Job)
-	hook.report(result.Failures...)
-	if result.Drain || result.Background == nil {
-		hook.verdict(!result.Drain)
-		return
-	}
-	hook.detach()
-	result.Background()
+	failures, drain := h.gpus.EndJob(w.step.Job)
+	hook.report(failures...)
+	hook.verdict(!drain)
 }
 
 func (w worker) noJobWideMode(err error) error {
@@ -124,7 +120,7 @@ func (w worker) noJobWideMode(err error) error {
 
 // namedStep returns the step with its user's name. That is for the log, which is not worth
 // waiting for a slow directory service.
-func (w worker) namedStep() cmode.Step {
+func (w worker) namedStep() claims.Step {
 	step, uid := w.step, strconv.FormatUint(uint64(w.user.UID), 10)
 	step.User = "uid " + uid
 	found, err := timed.Run(nameTimeout, context.DeadlineExceeded, func() (*user.User, error) { return user.LookupId(uid) })

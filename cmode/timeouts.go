@@ -2,9 +2,11 @@ package cmode
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
+	"gpu_cmode/internal/claims"
 	"gpu_cmode/internal/slurmconf"
 	"gpu_cmode/internal/timed"
 )
@@ -22,16 +24,16 @@ const (
 	repairsQuestion   = 2 * time.Second // for a step that has no request
 )
 
-// limits has every time limit of the work with GPUs.
-type limits struct {
+// timeouts has every time limit of the work with GPUs.
+type timeouts struct {
 	full   limit // where Slurm sets none
 	end    limit // in slurmstepd, which no cancel can interrupt
 	epilog limit
 }
 
-// limitsFor shortens the site's timeout where Slurm would drain the node for it. Two waits can
+// timeoutsFor shortens the site's timeout where Slurm would drain the node for it. Two waits can
 // follow each other: a job-wide claim and its undoing. So each gets two fifths of Slurm's limit.
-func limitsFor(timeout time.Duration, slurm slurmconf.Node) limits {
+func timeoutsFor(timeout time.Duration, slurm slurmconf.Node) timeouts {
 	full := limit{work: timeout, grace: 3 * time.Second}
 	capped := func(slurms time.Duration) limit {
 		if slurms == 0 {
@@ -39,29 +41,29 @@ func limitsFor(timeout time.Duration, slurm slurmconf.Node) limits {
 		}
 		return limit{work: min(full.work, slurms*2/5), grace: min(full.grace, slurms/20)}
 	}
-	return limits{full: full, end: capped(slurm.StepLimit), epilog: capped(slurm.EpilogLimit)}
+	return timeouts{full: full, end: capped(slurm.StepLimit), epilog: capped(slurm.EpilogLimit)}
 }
 
-func (l limits) ofLaunch(step Step) limit {
-	if step.ID == externStep {
+func (l timeouts) ofLaunch(step claims.Step) limit {
+	if step.IsExtern() {
 		return l.end // slurmstepd itself waits
 	}
 	return l.full
 }
 
 // ofQuestion is the time in which the controller must name a job's GPUs.
-func (l limits) ofQuestion(step Step, asks bool) time.Duration {
+func (l timeouts) ofQuestion(step claims.Step, asks bool) time.Duration {
 	switch {
 	case !asks:
 		return repairsQuestion
-	case step.ID == externStep:
+	case step.IsExtern():
 		return min(ControllerTimeout, l.end.work/2)
 	}
 	return ControllerTimeout
 }
 
 // ofDaemonStop leaves time for the restore that follows.
-func (l limits) ofDaemonStop() time.Duration { return min(l.end.work, l.epilog.work) / 2 }
+func (l timeouts) ofDaemonStop() time.Duration { return min(l.end.work, l.epilog.work) / 2 }
 
 func (l limit) deadline() time.Duration { return l.work - l.spent + l.grace }
 
@@ -79,7 +81,7 @@ type Deadlines struct{ Release, Epilog time.Duration }
 
 // Deadlines returns this node's. A launch tells its tasks their own.
 func (n *Node) Deadlines() Deadlines {
-	return Deadlines{Release: n.limits.end.deadline(), Epilog: n.limits.epilog.deadline()}
+	return Deadlines{Release: n.timeouts.end.deadline(), Epilog: n.timeouts.epilog.deadline()}
 }
 
 type lateError time.Duration
@@ -95,4 +97,13 @@ type lockedError struct{ lateError }
 
 func (e lockedError) Error() string {
 	return fmt.Sprintf("another process has kept the GPU locked for %gs", time.Duration(e.lateError).Seconds())
+}
+
+// blame corrects a timeout's error. If we were still waiting for the GPU's lock, the driver is not the cause.
+func (n *Node) blame(device int, err error) error {
+	var late lateError
+	if n.Store.WaitsForLock(device) && errors.As(err, &late) {
+		return lockedError{late}
+	}
+	return err
 }

@@ -1,36 +1,33 @@
 package cmode_test
 
 import (
-	"errors"
 	"os"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"gpu_cmode/cmode"
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/nvidia"
 	"gpu_cmode/internal/slurmconf"
 )
 
-func jobs(ids ...uint32) func() []uint32 { return func() []uint32 { return ids } }
-
 // switched returns a host with two shared GPUs, on which reset has run under jobs 1 and 2.
 func switched(t *testing.T, before func(*host)) *host {
 	h := newHost(t, "default=shared", 0, 1)
-	h.slurm.Gres = "gpu"
 	h.driver.Poke(0, nvidia.Shared)
 	h.driver.Poke(1, nvidia.Shared)
 	before(h)
 	h.settings.Default = "exclusive"
-	gpus, err := h.reset(jobs(1, 2))
-	require.NoError(t, errors.Join(err, gpus[0].Fault, gpus[1].Fault))
+	require.NoError(t, h.reset(1, 2))
 	return h
 }
 
 func TestRunningJobKeepsItsModeThroughAResetAndTheNextJobGetsTheDefault(t *testing.T) {
 	h := switched(t, func(*host) {})
-	assert.True(t, h.status().Due)
+	assert.True(t, h.status().Pending)
 	calls := h.driver.Calls()
 	require.NoError(t, h.begin(1, 0).claim("", 0))
 	assert.Equal(t, calls, h.driver.Calls())
@@ -69,8 +66,7 @@ func TestLaterResetReplacesWhatIsDue(t *testing.T) {
 	for site, want := range map[config.Default]string{"shared": "SS", "previous": "SS", "prohibited": "PP"} {
 		h := switched(t, func(*host) {})
 		h.settings.Default = site
-		_, err := h.reset(jobs())
-		require.NoError(t, err)
+		require.NoError(t, h.reset())
 		assert.Equal(t, want, h.modes(), site)
 		assert.Empty(t, h.leftovers(), site)
 	}
@@ -97,8 +93,7 @@ func TestResetChangesAtOnceOnlyWhatNoRunningJobCouldMiss(t *testing.T) {
 		require.NoError(t, s.claim(c.left, 0))
 		s.die()
 		h.settings.Default = config.Default(c.site)
-		_, err := h.reset(jobs(2))
-		require.NoError(t, err)
+		require.NoError(t, h.reset(2))
 		assert.Equal(t, c.want, h.driver.Peek(0), c)
 		h.epilog(2)
 		assert.Equal(t, c.due, h.driver.Peek(0).StricterThan(c.want), c)
@@ -120,18 +115,16 @@ func TestPostponedResetFollowsTheSettingsOfItsOwnMoment(t *testing.T) {
 func TestFailedRestoreWaitsWithAResetAndKeepsItsMode(t *testing.T) {
 	for _, next := range []nvidia.Mode{"", nvidia.Prohibited} {
 		h := newHost(t, "default=previous", 0)
-		h.slurm.Gres = "gpu"
 		failed := h.begin(1, 0)
 		require.NoError(t, failed.claim(nvidia.Shared, 0))
 		failed.die()
 		for range 2 {
-			_, err := h.reset(jobs(2))
-			require.NoError(t, err)
+			require.NoError(t, h.reset(2))
 		}
 		require.NoError(t, h.begin(2, 0).claim("", 0))
 		h.epilog(9)
 		assert.Equal(t, "S", h.modes())
-		assert.True(t, h.status().Due)
+		assert.True(t, h.status().Pending)
 
 		s := h.begin(3, 0)
 		require.NoError(t, s.claim(next, 0))
@@ -143,7 +136,6 @@ func TestFailedRestoreWaitsWithAResetAndKeepsItsMode(t *testing.T) {
 
 func TestClaimThatFailedDoesNotEndTheWaitOfARepair(t *testing.T) {
 	h := newHost(t, "default=exclusive", 0)
-	h.slurm.Gres = "gpu"
 	first := h.begin(1, 0)
 	require.NoError(t, first.claim(nvidia.Shared, 0))
 	h.failOn("SetMode", lost)
@@ -153,8 +145,7 @@ func TestClaimThatFailedDoesNotEndTheWaitOfARepair(t *testing.T) {
 	second.die()
 	h.driver.Fault = nil
 
-	_, err := h.reset(jobs(3))
-	require.NoError(t, err)
+	require.NoError(t, h.reset(3))
 	require.NoError(t, h.begin(3, 0).claim("", 0))
 	assert.Equal(t, "S", h.modes())
 	h.epilog(3)
@@ -164,8 +155,7 @@ func TestClaimThatFailedDoesNotEndTheWaitOfARepair(t *testing.T) {
 
 func TestJobThatWasRunningAtAResetHasItsOwnFailedRestoreRepaired(t *testing.T) {
 	h := newHost(t, "default=prohibited", 0)
-	_, err := h.reset(jobs(1, 2))
-	require.NoError(t, err)
+	require.NoError(t, h.reset(1, 2))
 	s := h.begin(1, 0)
 	require.NoError(t, s.claim(nvidia.Shared, 0))
 	s.die()
@@ -173,14 +163,62 @@ func TestJobThatWasRunningAtAResetHasItsOwnFailedRestoreRepaired(t *testing.T) {
 	assert.Equal(t, "E", h.modes())
 }
 
-func TestWhereJobsShareGPUsAChangeWaitsForTheLastOldJob(t *testing.T) {
+func TestWhereJobsShareGPUsOnlyAResetOfTheIdleNodeMakesThemStricter(t *testing.T) {
 	for _, node := range []slurmconf.Node{{Gres: "gpu:no_consume:2"}, {Gres: "gpu:2,mps:200"}, {Gres: "gpu:2", Linear: true}} {
 		h := switched(t, func(h *host) { h.slurm = node })
-		require.NoError(t, h.begin(3, 0).claim("", 0))
+		assert.Contains(t, h.log[0], "run gpu-cmode reset when the node is idle")
+		require.NoError(t, h.runPlain(3, 0))
 		h.epilog(1)
-		assert.Equal(t, "SS", h.modes(), node)
 		h.epilog(2)
+		require.NoError(t, h.runPlain(4, 0))
+		assert.Equal(t, "SS", h.modes(), node)
+		require.NoError(t, h.reset())
 		assert.Equal(t, "EE", h.modes(), node)
+		assert.Empty(t, h.leftovers())
+	}
+}
+
+func TestJobThatSharesAGPURepairsItOnlyToALessStrictMode(t *testing.T) {
+	for left, want := range map[nvidia.Mode]string{nvidia.Shared: "S", nvidia.Prohibited: "E"} {
+		h := newHost(t, "default=previous", 0)
+		h.slurm.Gres = "gpu,shard"
+		h.slurm.GresConf.HasTopology = true
+		whole := h.begin(1, 0)
+		require.NoError(t, whole.claim(left, 0))
+		whole.die()
+		require.NoError(t, h.runPlain(2, 0))
+		assert.Equal(t, want, h.modes())
+		require.NoError(t, h.reset())
+		assert.Equal(t, "E", h.modes())
+	}
+}
+
+func TestJobWhoseEpilogNeverRanBlocksNoPendingReset(t *testing.T) {
+	h := switched(t, func(*host) {})
+	h.epilog(1)
+	require.NoError(t, h.runPlain(3, 0))
+	assert.Equal(t, "ES", h.modes())
+	require.NoError(t, h.reset())
+	assert.Equal(t, "EE", h.modes())
+	assert.Empty(t, h.leftovers())
+}
+
+func TestNewJobThatCouldNotMakeThePendingResetKeepsItsMode(t *testing.T) {
+	silent := cmode.Grant{OfJob: func(time.Duration) (string, error) { return "", assert.AnError }}
+	for name, start := range map[string]func(*host) error{
+		"the driver refuses":       func(h *host) error { h.failOn("SetMode", lost); return h.runPlain(3, 0) },
+		"the controller is silent": func(h *host) error { return h.begin(3, 0).launch(h.node(), silent, config.Request{})[0].Err },
+	} {
+		h := switched(t, func(*host) {})
+		require.NoError(t, start(h), name)
+		h.driver.Fault = nil
+		h.epilog(1)
+		h.epilog(2)
+		require.NoError(t, h.runPlain(3, 0), name)
+		assert.Equal(t, "SS", h.modes(), name)
+		h.epilog(3)
+		assert.Equal(t, "EE", h.modes(), name)
+		assert.Empty(t, h.leftovers(), name)
 	}
 }
 
@@ -191,7 +229,7 @@ func TestPostponedChangeOfTheLastVersionIsStillMade(t *testing.T) {
 		h.driver.Poke(0, nvidia.Shared)
 		old := h.begin(1, 0)
 		require.NoError(t, os.CopyFS(h.path(""), os.DirFS("testdata/format1-postponed")))
-		noted, err := h.node().Notes.Read(1)
+		noted, err := h.node().Store.ReadNote(1)
 		require.NoError(t, err)
 		assert.Equal(t, "0", *noted.GPUs)
 		require.NoError(t, old.claim("", 0))
@@ -208,10 +246,14 @@ func TestDueChangeThatFailsHarmsNoJobAndDrainsNothing(t *testing.T) {
 	h.failOn("SetMode", lost)
 	assert.NoError(t, h.begin(3, 0).claim("", 0))
 	h.epilog(1)
-	failures, drain := h.epilog(2)
+	h.epilog(2)
+	failures, drain := h.epilog(3)
 	assert.Len(t, failures, 1)
 	assert.False(t, drain)
 	h.driver.Fault = nil
+	calls := h.driver.Calls()
+	h.epilog(9)
+	assert.Equal(t, calls, h.driver.Calls(), "only the last of those jobs tries")
 	assert.NoError(t, h.begin(4, 0).claim("", 0))
 	assert.Equal(t, "EE", h.modes())
 }

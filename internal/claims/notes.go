@@ -1,4 +1,4 @@
-package cmode
+package claims
 
 import (
 	"fmt"
@@ -38,28 +38,25 @@ type Noted struct {
 	GPUs *string // Slurm's list: empty if the job has none on this node, and nil if the prolog cannot know
 }
 
-// Notes is the prologs' notes on a node.
-type Notes struct{ dir rundir.Dir }
+func (s *Store) notePath(kind NoteKind, job uint32) string { return s.Dir.File(fmt.Sprint(kind, job)) }
 
-func (ns Notes) path(kind NoteKind, job uint32) string { return ns.dir.File(fmt.Sprint(kind, job)) }
-
-// Write is for a job's prolog.
-func (ns Notes) Write(job uint32, noted Noted) error {
-	if err := ns.dir.Create(); err != nil {
+// WriteNote is for a job's prolog.
+func (s *Store) WriteNote(job uint32, noted Noted) error {
+	if err := s.Dir.Create(); err != nil {
 		return err
 	}
-	return rundir.Write(ns.path(noted.Kind, job), &note{rundir.Version, noted.Mode, noted.GPUs, noted.MPS})
+	return rundir.Write(s.notePath(noted.Kind, job), &note{rundir.Version, noted.Mode, noted.GPUs, noted.MPS})
 }
 
-// Read returns a job's note.
-func (ns Notes) Read(job uint32) (Noted, error) {
+// ReadNote returns a job's note.
+func (s *Store) ReadNote(job uint32) (Noted, error) {
 	for _, kind := range noteKinds {
 		var n note
-		found, readErr := rundir.Read(ns.path(kind, job), &n)
+		found, readErr := rundir.Read(s.notePath(kind, job), &n)
 		if !found && readErr == nil {
 			continue
 		}
-		if err := ns.dir.Check(); err != nil {
+		if err := s.Dir.Check(); err != nil {
 			return Noted{}, err
 		}
 		if readErr != nil {
@@ -70,9 +67,13 @@ func (ns Notes) Read(job uint32) (Noted, error) {
 	return Noted{}, nil
 }
 
-func (ns Notes) remove(job uint32) error {
+// RemoveNote is for a job's epilog.
+func (s *Store) RemoveNote(job uint32) error {
+	if err := s.Dir.Check(); err != nil {
+		return err
+	}
 	for _, kind := range noteKinds {
-		if err := rundir.Remove(ns.path(kind, job)); err != nil {
+		if err := rundir.Remove(s.notePath(kind, job)); err != nil {
 			return err
 		}
 	}

@@ -1,4 +1,4 @@
-package cmode
+package claims
 
 import (
 	"encoding/json"
@@ -11,10 +11,10 @@ import (
 	"gpu_cmode/internal/rundir"
 )
 
-// testdata/format1-full has every kind of file and every field of version 0.1.0. They never change.
+// cmode/testdata/format1-full has every kind of file and every field of version 0.1.0. They never change.
 func TestRecordsAndNotesOfTheLastVersionOpenWhole(t *testing.T) {
-	for name, content := range map[string]rundir.Content{"gpu0": &record{}, "gpu1": &record{}, "job1": &note{}, "default2": &note{}} {
-		stored, err := os.ReadFile("testdata/format1-full/" + name)
+	for name, content := range map[string]rundir.Content{"gpu0": &Record{}, "gpu1": &Record{}, "job1": &note{}, "default2": &note{}} {
+		stored, err := os.ReadFile("../../cmode/testdata/format1-full/" + name)
 		require.NoError(t, err)
 		require.NoError(t, rundir.Decode(stored, content), name)
 		written, err := json.Marshal(content)

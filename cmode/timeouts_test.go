@@ -1,0 +1,19 @@
+package cmode
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"gpu_cmode/internal/claims"
+	"gpu_cmode/internal/slurmconf"
+)
+
+func TestOnlyAStepWithTasksGetsTheWholeTimeout(t *testing.T) {
+	limits := timeoutsFor(time.Hour, slurmconf.Node{StepLimit: time.Minute})
+	for id, want := range map[uint32]time.Duration{0: time.Hour, claims.BatchStep: time.Hour, claims.ExternStep: 24 * time.Second} {
+		assert.Equal(t, want, limits.ofLaunch(claims.Step{ID: id}).work)
+	}
+	assert.Equal(t, time.Hour+3*time.Second, limits.ofLaunch(claims.Step{}).deadline())
+}
