@@ -44,7 +44,7 @@ func failuresOf(attempts []attempt) (failures []error) {
 	return failures
 }
 
-// putBack makes all the attempts at once, so that a GPU that hangs holds up no other.
+// putBack makes all the attempts at once, so that a call that hangs for one GPU holds up no other.
 func (n *Node) putBack(ctx context.Context, attempts []attempt) []attempt {
 	calls := make([]*timed.Call[reconcile.Outcome], len(attempts))
 	for i, a := range attempts {

@@ -157,7 +157,7 @@ func TestInDoubtNothingChangesAndOnlyARequestThatIsNotMetIsRefused(t *testing.T)
 	h.driver.Poke(0, nvidia.Shared)
 	_, err = s.ask(h.node(), s.grant("0"), nvidia.Shared)
 	assert.EqualError(t, err, "cannot set /dev/nvidia1 to shared: the node's GPUs are of different models, "+
-		"and CUDA may number them otherwise than Slurm, so it stays exclusive: export CUDA_DEVICE_ORDER=PCI_BUS_ID")
+		"and CUDA may number them otherwise than Slurm, so it stays exclusive: export CUDA_DEVICE_ORDER=PCI_BUS_ID before you submit")
 	result := s.launchWith(h.node(), s.grant("0"), decide.Ask{Request: config.Request{Mode: nvidia.Prohibited}, Source: decide.FromPartition})[0]
 	assert.Equal(t, cmode.Result{}, result)
 	assert.Equal(t, "SE", h.modes())

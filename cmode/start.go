@@ -121,6 +121,7 @@ func (l *launch) gatherFacts(grant Grant, ask decide.Ask) decide.Facts {
 }
 
 // carryOut works on all groups at once, so that a GPU's fault fails only the tasks that have it.
+// That does not hold for a GPU that hangs the driver's start.
 func (l *launch) carryOut(ctx context.Context) []Result {
 	var tooStrict map[int]error
 	if l.has(decide.Nothing) || l.has(decide.LeaveUnchanged) {

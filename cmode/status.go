@@ -42,7 +42,7 @@ func (n *Node) CheckState() error {
 	return n.daemons.CheckRecords(dir.Steps()...)
 }
 
-// Status reports every GPU in device order. It changes nothing, and a GPU that hangs holds up no other.
+// Status reports every GPU in device order. It changes nothing. A call that hangs for one GPU holds up no other.
 func (n *Node) Status(node inventory.Inventory) (all []Status, err error) {
 	if err := cmp.Or(n.Store.Dir.Check(), node.DriverErr); err != nil {
 		return nil, err

@@ -18,17 +18,18 @@ type limit struct {
 	spent time.Duration // of work, before it starts
 }
 
-// How long the controller may take to name a job's GPUs. The first must stay well below FIRST_WAIT_MS in spank/plugin.h.
-const (
-	ControllerTimeout = 15 * time.Second
-	repairsQuestion   = 2 * time.Second // for a step that has no request
-)
+// repairsQuestion is how long a step with no request waits for the controller to name its job's GPUs.
+const repairsQuestion = 2 * time.Second
+
+// EarlyQuestion is the most time for the controller while a hook has had no deadline from its worker. It is below FIRST_WAIT_MS in spank/plugin.h.
+const EarlyQuestion = 25 * time.Second
 
 // timeouts has every time limit of the work with GPUs.
 type timeouts struct {
-	full   limit // where Slurm sets none
-	end    limit // in slurmstepd, which no cancel can interrupt
-	epilog limit
+	full       limit // where Slurm sets none
+	end        limit // in slurmstepd, which no cancel can interrupt
+	epilog     limit
+	controller time.Duration // for it to name a job's GPUs
 }
 
 // timeoutsFor shortens the site's timeout where Slurm would drain the node for it. Two waits can
@@ -41,7 +42,9 @@ func timeoutsFor(timeout time.Duration, slurm slurmconf.Node) timeouts {
 		}
 		return limit{work: min(full.work, slurms*2/5), grace: min(full.grace, slurms/20)}
 	}
-	return timeouts{full: full, end: capped(slurm.StepLimit), epilog: capped(slurm.EpilogLimit)}
+	// squeue gives up after MessageTimeout, so this outlasts two of its waits. Slurm allows at most 100 s for one.
+	controller := 2*min(slurm.MessageTimeout, 100*time.Second) + 5*time.Second
+	return timeouts{full: full, end: capped(slurm.StepLimit), epilog: capped(slurm.EpilogLimit), controller: controller}
 }
 
 func (l timeouts) ofLaunch(step claims.Step) limit {
@@ -57,9 +60,9 @@ func (l timeouts) ofQuestion(step claims.Step, asks bool) time.Duration {
 	case !asks:
 		return repairsQuestion
 	case step.IsExtern():
-		return min(ControllerTimeout, l.end.work/2)
+		return min(l.controller, l.end.work/2, EarlyQuestion)
 	}
-	return ControllerTimeout
+	return l.controller
 }
 
 // ofDaemonStop leaves time for the restore that follows.

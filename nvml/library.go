@@ -7,6 +7,7 @@ import (
 
 	"github.com/NVIDIA/go-nvml/pkg/dl"
 	nv "github.com/NVIDIA/go-nvml/pkg/nvml"
+	"golang.org/x/sys/unix"
 
 	"gpu_cmode/internal/trusted"
 )
@@ -41,11 +42,28 @@ func (d *Driver) start() error {
 			return trusted.LoadError{Cause: err}
 		}
 	}
+	if err := limitOpenFiles(); err != nil {
+		return err
+	}
 	ret := d.lib.Init()
 	if ret == nv.ERROR_DRIVER_NOT_LOADED {
 		return fmt.Errorf("%w: %w", ErrNoDriver, failure("nvmlInit", ret))
 	}
 	return failure("nvmlInit", ret)
+}
+
+// maxOpenFiles leaves a worker two descriptors for each of 32,000 tasks. Only a test changes it.
+var maxOpenFiles uint64 = 1 << 16
+
+// limitOpenFiles lowers the soft limit, which Go has raised to the hard one. Some drivers size a table by that
+// limit: at 2^30, a usual value in containers and on new systems, the table takes about 50 GB.
+func limitOpenFiles() error {
+	var limit unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil || limit.Cur <= maxOpenFiles {
+		return err
+	}
+	limit.Cur = maxOpenFiles
+	return unix.Setrlimit(unix.RLIMIT_NOFILE, &limit)
 }
 
 // open comes before go-nvml's Init, which drops the loader's words. The loader then gives

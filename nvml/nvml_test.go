@@ -9,6 +9,7 @@ import (
 	nvmock "github.com/NVIDIA/go-nvml/pkg/nvml/mock"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"gpu_cmode/internal/nvidia"
 )
@@ -120,4 +121,19 @@ func TestOnlyNotSupportedAndNoPermissionAreNoFaultOfTheCard(t *testing.T) {
 		assert.Equal(t, isNoFault, errors.Is(d.SetMode("GPU-0", nvidia.Shared), nvidia.ErrNotAllowed), ret)
 	}
 	assert.Len(t, lib.InitCalls(), 1)
+}
+
+func TestNVMLStartsUnderAModestLimitOnOpenFiles(t *testing.T) {
+	var limit unix.Rlimit
+	require.NoError(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
+	defer func(before uint64) { maxOpenFiles = before }(maxOpenFiles)
+	maxOpenFiles = limit.Cur / 2
+	d, lib := driverWith()
+	lib.InitFunc = func() nv.Return {
+		assert.NoError(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
+		return nv.SUCCESS
+	}
+	_, err := d.Count()
+	require.NoError(t, err)
+	assert.Equal(t, maxOpenFiles, limit.Cur)
 }

@@ -20,7 +20,8 @@ func TestAcceptanceScriptTellsAHealthyClusterFromABrokenOne(t *testing.T) {
 	assert.Equal(t, 3, result.Code)
 	assert.Regexp(t, "\nnodes tested: n1\n9 passed, 0 failed, 6 skipped\nINCOMPLETE: no CUDA test ran on n1,.*\n\nReport:", result.Out)
 	assert.Regexp(t, `\n  Slurm [\d.]+, GPU Stand-in GPU, driver 0.0, cgroup `+map[bool]string{false: "v1", true: "v2"}[cluster.CgroupV2()]+
-		`\n  a step takes \d+ ms with no request, and \d+ ms with --gpu_cmode=shared\n  9 tests passed, 0 failed, 6 skipped$`, result.Out)
+		`\n  a step takes \d+ ms with no request, and \d+ ms with --gpu_cmode=shared, which so adds -?\d+ ms`+
+		`\n  the worker of a step has \d+ kB resident\n  9 tests passed, 0 failed, 6 skipped$`, result.Out)
 
 	r.N2.Faults("nvmlDeviceSetComputeMode -1 error 3")
 	result = r.Try("/kit/acceptance -x n1")

@@ -46,7 +46,7 @@ func TestCheckNamesEachFaultAndItsCure(t *testing.T) {
 		{"install -m 700 /kit/gpu_cmode.so .; echo required /site/gpu_cmode.so >plugstack.conf", "users cannot read /site/gpu_cmode.so", 1},
 		{`printf '#!/bin/sh\necho slurm 21.08.8' >slurmd; chmod +x slurmd`, "but this is Slurm 21.08: build it again", 1},
 		{"echo required gpu_cmode.so timeout=soon >plugstack.conf", `bad argument "timeout=soon": use 1 to 3600 seconds`, 1},
-		{"touch gpu_cmode.lua; echo \"required lua.so $PWD/*.lua\" >>plugstack.conf", "remove /site/gpu_cmode.lua", 1},
+		{"touch gpu_cmode.lua; echo \"required lua.so $PWD/*.lua\" >>plugstack.conf", "delete line 2 of /site/plugstack.conf", 1},
 		{"echo nvmlInit_v2 -1 error 9 >/driver/faults", "Driver Not Loaded; repair the driver until nvidia-smi works", 1},
 		{"echo nvmlDeviceGetComputeMode 2 error 15 >/driver/faults", "/dev/nvidia2: nvmlDeviceGetComputeMode: GPU is lost", 1},
 		{"echo 'NodeName=n[1-2] Name=gpu File=/dev/nvidia[0-1,3]' >gres.conf", "the step can use /dev/nvidia0, /dev/nvidia2, but Slurm gave it 1 of them, so it stays exclusive: gres.conf must list every GPU", 1},
@@ -60,6 +60,7 @@ func TestCheckNamesEachFaultAndItsCure(t *testing.T) {
 		{"sed -i s/gpu:4/gpu:4,shard:8/ slurm.conf; sed -i s/File/Type=a\\ File/ gres.conf", "warning: n1 has shards, but /dev/nvidia0 is exclusive, so jobs cannot share it: set node_default=shared:n1", 0},
 		{"sed -i s/gpu:4/gpu:9/ slurm.conf; sed -i '1s/0 1$/1 1/' /driver/gpus", "warning: n1 refuses a request for exclusive: a MIG instance has no compute modes", 0},
 		{"sed -i '2s/1$/0/' /driver/gpus", "warning: persistence mode is off on /dev/nvidia1,", 0},
+		{"echo SlurmdDebug=Error >>slurm.conf", "warning: under SlurmdDebug=Error, slurmd's log gets no line", 0},
 		{"sed -i /Constrain/d cgroup.conf", "warning: ConstrainDevices is off", 0},
 		{"echo PrologFlags=Alloc,RunInJob >>slurm.conf; ln -s /bin/true srun", "warning: under PrologFlags=RunInJob", 0}, // an old srun rejects that flag
 		{`printf '\r\n' >>plugstack.conf`, "warning: /site/plugstack.conf:2: the line holds only a CR", 0},

@@ -64,7 +64,7 @@ func TestLogHasTheNameOfAnArraysElementAlsoAfterRotation(t *testing.T) {
 	r.OK("srun -w n1 --gres gpu:1 --gpu_cmode=prohibited true")
 	r.AllEnded()
 	found := r.Admin(r.N1, "mkdir -p /var/log/slurm; touch /var/log/slurm/slurmd.log; gzip </cluster/n1/log >/var/log/slurm/slurmd.log.2.gz\n"+
-		r.Example("docs/operating.md", "Who used which mode"))
+		r.Example("docs/operating.md", "The log"))
 	for _, name := range []string{job + "_0", job + "_5"} {
 		for _, step := range []string{"batch", "0"} {
 			assert.Regexp(t, `(?m)step `+step+` \(alice\): request=shared result=shared gpus=\S+ array=`+name+`$`, found)

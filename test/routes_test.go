@@ -155,7 +155,7 @@ func TestEachChangeAndEachRequestIsOneLineInSlurmdsLog(t *testing.T) {
 	r.N1.Faults("nvmlInit_v2 -1 error 9")
 	failed := r.OK("sbatch --parsable -w n1 --gres gpu:1 --gpu_cmode=shared --wrap true")
 	r.Ended(failed)
-	search := strings.Replace(r.Example("docs/operating.md", "Who used which mode"), "/var/log/slurm/slurmd.log", "/cluster/n1/log", 1)
+	search := strings.Replace(r.Example("docs/operating.md", "The log"), "/var/log/slurm/slurmd.log", "/cluster/n1/log", 1)
 	assert.Contains(t, r.Admin(r.N1, search), "job "+failed+" step batch (alice): request=shared result=failed gpus=none")
 }
 

@@ -21,7 +21,7 @@ func TestPromiseResetMakesNoGPUStricterUnderARunningJob(t *testing.T) {
 			r.N1.SetModes("SSSS")
 			// Without contain, nothing on the node shows this job.
 			job := allocate(r, "-w n1 --gres gpu:1")
-			r.Admin(r.N1, "SQUEUE_PARTITION=Viz gpu-cmode reset")
+			r.Admin(r.N1, "SQUEUE_PARTITION=Viz SLURM_CLUSTERS=other gpu-cmode reset")
 			assert.Contains(t, r.Admin(r.N1, "gpu-cmode status"), "GPU-n1-0  shared (exclusive is due)")
 			assert.Zero(t, r.N1.Root("gpu-cmode check").Code)
 

@@ -11,6 +11,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"gpu_cmode/internal/config"
 	"gpu_cmode/internal/slurmconf"
 	"gpu_cmode/internal/syslog"
@@ -40,6 +42,10 @@ func check(o options) []error {
 	failures, warnings := verdict(findFaults(o), o.nodeOnly)
 	for _, warning := range warnings {
 		warn("%v", warning)
+	}
+	// In a script or a health check, silence is the answer.
+	if _, err := unix.IoctlGetTermios(unix.Stdout, unix.TCGETS); err == nil && failures == nil {
+		fmt.Println("check has passed")
 	}
 	return failures
 }
@@ -192,13 +198,21 @@ func (s *site) warnOfNames(args []string) {
 	}
 }
 
+// checkNoLua never advises to take the only script off a line: lua.so fails without one, and then every srun fails.
 func (c *checker) checkNoLua() {
+	isLuaPlugin := func(path string) bool { return filepath.Base(path) == "gpu_cmode.lua" }
 	for _, plugin := range c.stack.Plugins {
 		for _, arg := range plugin.Args {
-			scripts := slurmconf.Glob(arg)
-			if i := slices.IndexFunc(scripts, func(path string) bool { return filepath.Base(path) == "gpu_cmode.lua" }); i >= 0 {
-				c.siteFault("%s also loads the Lua plugin, which would undo this one's modes: remove %s", plugin.Where(), scripts[i])
+			scripts := slurmconf.Glob(strings.TrimSuffix(arg, "\r"))
+			i := slices.IndexFunc(scripts, isLuaPlugin)
+			if i < 0 {
+				continue
 			}
+			advice := fmt.Sprintf("delete line %d of %s", plugin.Line, plugin.File)
+			if len(scripts) > 1 {
+				advice = fmt.Sprintf("move %s out of that directory", scripts[i])
+			}
+			c.siteFault("%s also loads the Lua plugin, which would undo this one's modes: %s", plugin.Where(), advice)
 		}
 	}
 }

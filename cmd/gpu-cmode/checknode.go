@@ -69,6 +69,9 @@ func (c *checker) checkNode(settings config.Settings) {
 		warn("ConstrainDevices is off, so only Slurm's list says which GPUs are a job's: set TaskPlugin=task/cgroup, and ConstrainDevices=yes in cgroup.conf")
 	}
 	c.checkCanAskController()
+	if level := c.conf.Get("slurmddebug"); slices.Contains([]string{"quiet", "fatal", "error", "0", "1", "2"}, strings.ToLower(level)) {
+		warn("under SlurmdDebug=%s, slurmd's log gets no line about a request or a change; they go only to syslog: set SlurmdDebug=info", level)
+	}
 }
 
 // checkCanAskController is for a node that needs squeue and scontrol to learn a job's GPUs.

@@ -14,8 +14,9 @@ import (
 
 // change is what enable would do.
 type change struct {
-	*site            // whose first line of ours is the new one
-	old, line string // old is empty if the plugin is not listed yet
+	*site              // whose first line of ours is the new one
+	old, line string   // old is empty if the plugin is not listed yet
+	replaced  []string // the old arguments that the new line lacks
 }
 
 func planChange(o options) (c change, err error) {
@@ -27,9 +28,18 @@ func planChange(o options) (c change, err error) {
 	} else if c.ours, err = installedPlugin(c.path); err != nil {
 		return c, err
 	}
-	c.ours[0].Args, err = mergeArguments(c.ours[0].Args, o.args)
+	oldArgs := strings.Fields(strings.Join(c.ours[0].Args, " "))
+	if c.ours[0].Args, err = mergeArguments(c.ours[0].Args, o.args); err != nil {
+		return c, err
+	}
 	c.line = lineOf(c.ours[0])
-	return c, err
+	c.replaced = slices.DeleteFunc(oldArgs, func(arg string) bool { return slices.Contains(c.ours[0].Args, arg) })
+
+	var bad config.BadArgument
+	if _, err := config.Parse(c.ours[0].Args); errors.As(err, &bad) && slices.Contains(o.args, bad.Text) {
+		return c, fmt.Errorf("%s; %s is unchanged", bad.WithoutFile(), c.ours[0].File)
+	}
+	return c, nil
 }
 
 // enable adds the plugin's line to plugstack.conf, or changes its arguments, once it knows that the new line works.
@@ -63,6 +73,9 @@ func enable(o options) []error {
 		}
 	}
 	fmt.Printf("%s %s: %s\n", verb, c.ours[0].File, c.line)
+	if len(c.replaced) > 0 {
+		fmt.Println("replaced:", strings.Join(c.replaced, " "))
+	}
 	settings, _ := c.settings() // check has seen to that
 	printSteps(stepsAfterEnable(c.hostFacts(), settings))
 	return nil

@@ -50,9 +50,18 @@ func parseOptions(args []string) (options, error) {
 	flags.BoolVar(&o.nodeOnly, "node-only", false, "")
 	flags.BoolVar(&o.configOnly, "config-only", false, "")
 	flags.BoolVar(&o.version, "version", false, "")
-	err := flags.Parse(args)
+	parse := func(words []string) error {
+		err := flags.Parse(words)
+		if err == nil || errors.Is(err, flag.ErrHelp) {
+			return err
+		}
+		const choices = "--json, --node-only, --config-only or --plugstack FILE"
+		last := max(len(words)-flags.NArg()-1, 0) // the word at which it has stopped
+		return fmt.Errorf("cannot use the option %.64q: give %s", words[last], choices)
+	}
+	err := parse(args)
 	if o.command = flags.Arg(0); err == nil && o.command != "" {
-		err = flags.Parse(flags.Args()[1:])
+		err = parse(flags.Args()[1:])
 		o.args = flags.Args()
 	}
 	switch {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -76,6 +77,8 @@ func findNodeName(conf *slurmconf.Conf) string {
 	return cmp.Or(conf.NodeOf(host), short)
 }
 
+var errNotListed = errors.New("does not list the plugin")
+
 // findSite is readSite for a site that must list the plugin.
 func findSite(plugstack string) (*site, error) {
 	s, err := readSite(plugstack)
@@ -84,7 +87,7 @@ func findSite(plugstack string) (*site, error) {
 	}
 	if err == nil && len(s.ours) == 0 {
 		hints := append([]string{"run gpu-cmode enable"}, s.stack.Ignored...)
-		err = fmt.Errorf("%s does not list the plugin: %s", s.path, strings.Join(hints[:min(len(hints), 3)], "; "))
+		err = fmt.Errorf("%s %w: %s", s.path, errNotListed, strings.Join(hints[:min(len(hints), 3)], "; "))
 	}
 	return s, err
 }
@@ -146,7 +149,11 @@ func openHost(o options) (host, error) {
 		return host{}, fmt.Errorf("%s must be run as root", o.command)
 	}
 	site, err := findSite(o.plugstack)
-	if err != nil {
+	if errors.Is(err, errNotListed) && o.command == "status" { // after disable, running jobs still hold their GPUs
+		warn("%s %v, so new jobs get no mode", site.path, errNotListed)
+		settings, _ := config.Parse(nil)
+		return site.open(settings), nil
+	} else if err != nil {
 		return host{}, err
 	}
 	if o.command == "reset" && slurmdRuns() {

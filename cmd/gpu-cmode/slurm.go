@@ -30,9 +30,14 @@ func ask(name string, args ...string) (string, error) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
 	defer cancel()
-	// An administrator's SQUEUE_PARTITION would hide jobs.
-	env := slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "SQUEUE_") })
-	return slurmcmd.Run(ctx, env, path, args...)
+	return slurmcmd.Run(ctx, slices.DeleteFunc(os.Environ(), changesTheAnswer), path, args...)
+}
+
+// changesTheAnswer is true for such variables of an administrator's as SQUEUE_PARTITION, which would hide
+// jobs, and SLURM_CLUSTERS, which would send the question to another cluster.
+func changesTheAnswer(variable string) bool {
+	prefixes := []string{"SQUEUE_", "SCONTROL_", "SINFO_", "SLURM_CLUSTERS=", "SLURM_JSON=", "SLURM_YAML="}
+	return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(variable, prefix) })
 }
 
 // runningSlurmd returns the path of the slurmd that runs here, or "".

@@ -52,6 +52,21 @@ type Settings struct {
 	node string // the one that OnNode has named
 }
 
+// BadArgument is the error of Parse.
+type BadArgument struct {
+	Text  string
+	Cause error
+}
+
+func (e BadArgument) Error() string { return "plugstack.conf: " + e.WithoutFile() }
+
+func (e BadArgument) Unwrap() error { return e.Cause }
+
+// WithoutFile is the message for an argument that is not in plugstack.conf yet.
+func (e BadArgument) WithoutFile() string {
+	return fmt.Sprintf("bad argument %s: %v", Quote(e.Text), e.Cause)
+}
+
 // Parse reads plugstack.conf arguments. With an error it still returns the valid
 // ones over the defaults: a typo must not keep a running job's GPU from being restored.
 func Parse(args []string) (Settings, error) {
@@ -78,7 +93,7 @@ func Parse(args []string) (Settings, error) {
 			}
 			seen[key] = !slices.Contains([]string{"node_default", "node_allow", "partition_default"}, key)
 			if err != nil {
-				first = cmp.Or(first, fmt.Errorf("plugstack.conf: bad argument %s: %w", Quote(arg), err))
+				first = cmp.Or(first, error(BadArgument{arg, err}))
 			}
 		}
 	}

@@ -187,7 +187,7 @@ func (s step) reasonAgainstNumbers() *Reason {
 		return &Reason{"under Flags=env_uuid, Slurm may number this node's GPUs otherwise than the driver", wholeNode, constrainDevices}
 	case !s.slurmExportsUUIDs() && s.modelsDiffer() && !s.BusOrder:
 		const cause = "the node's GPUs are of different models, and CUDA may number them otherwise than Slurm"
-		return &Reason{cause, "export CUDA_DEVICE_ORDER=PCI_BUS_ID", constrainDevices}
+		return &Reason{cause, "export CUDA_DEVICE_ORDER=PCI_BUS_ID before you submit", constrainDevices}
 	}
 	return nil
 }

@@ -1,6 +1,11 @@
 package decide
 
-import "fmt"
+import (
+	"errors"
+	"fmt"
+
+	"gpu_cmode/internal/slurmcmd"
+)
 
 // This file asks whether a step's GPUs are its job's alone. That needs no driver.
 
@@ -45,9 +50,9 @@ func (s step) reasonInOwner() *Reason {
 	case s.slurm.GresConf.NoDevices && s.Job != nil && (s.Job.Err != nil || s.numbers != nil):
 		return forSite("gres.conf gives the node's GPUs no device files", "see that gres.conf has File=, with each card's /dev/nvidiaN")
 	case s.Job != nil && s.Job.Err != nil:
-		return &Reason{Cause: "Slurm does not say which GPUs are the job's (" + s.Job.Err.Error() + ")", Advice: addGres}
+		return jobsGPUsAreUnknown(s.Job.Err)
 	case s.numberList == "" && s.Ask.Source == FromOption && !s.Ask.JobWide:
-		return &Reason{Cause: "Slurm gave this step no GPU", Advice: addGres}
+		return &Reason{Cause: "Slurm gave this step no GPU", Advice: addGres + ", or ask for no mode"}
 	case s.numberList == "":
 		return nil
 	case !s.hasOwnGPUs && s.slurm.MayShareGPUs():
@@ -57,4 +62,13 @@ func (s step) reasonInOwner() *Reason {
 		return forSite("this Slurm may also have given it to a job with a shard", advice)
 	}
 	return nil
+}
+
+// jobsGPUsAreUnknown does not advise --gres, since the job may have no GPU at all.
+func jobsGPUsAreUnknown(err error) *Reason {
+	cause := "Slurm does not say which GPUs are the job's (" + err.Error() + ")"
+	if errors.Is(err, slurmcmd.ErrNotInstalled) {
+		return forSite(cause, "install Slurm's client commands on the node")
+	}
+	return &Reason{Cause: cause, Advice: "try again when the controller answers, or ask for no mode"}
 }

@@ -25,7 +25,8 @@ func (l *Lookup) describe(index int) (nvidia.GPU, error) {
 	return gpu, err
 }
 
-// List describes every GPU. One that hangs holds up no other.
+// List describes every GPU. A call that hangs for one GPU holds up no other. But such a GPU can also
+// hang the driver's start, for every process that may open that GPU, and then nothing is known.
 func (l *Lookup) List(ctx context.Context) (nvidia.GPUs, error) {
 	count, err := timed.Start(l.Driver.Count).Wait(ctx)
 	if err != nil {

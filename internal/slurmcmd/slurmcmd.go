@@ -3,6 +3,7 @@
 package slurmcmd
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +13,9 @@ import (
 
 	"gpu_cmode/internal/timed"
 )
+
+// ErrNotInstalled is in the error of Find.
+var ErrNotInstalled = errors.New("is not installed")
 
 // Find looks for a command beside daemon, which is the path of slurmd or slurmstepd, and then in the
 // system's directories. It does not use PATH, since a worker has none. daemon may be empty.
@@ -25,7 +29,7 @@ func Find(daemon, name string) (string, error) {
 			return path, nil
 		}
 	}
-	return "", errors.New(name + " is not installed")
+	return "", fmt.Errorf("%s %w", name, ErrNotInstalled)
 }
 
 // Run returns what a command has printed on its standard output. The command dies with this process.
@@ -35,11 +39,19 @@ func Run(ctx context.Context, env []string, path string, args ...string) (string
 	cmd.Env = env
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	output, err := timed.Start(cmd.Output).Wait(ctx) // if a site's wrapper is killed, its child still has the pipe
+	var exit *exec.ExitError
 	switch name := filepath.Base(path); {
 	case err != nil && ctx.Err() != nil:
 		return "", errors.New(name + " did not answer in time")
+	case errors.As(err, &exit) && len(exit.Stderr) > 0:
+		return string(output), fmt.Errorf("%s says %.200q, with %w", name, lastLine(exit.Stderr), err)
 	case err != nil:
 		return string(output), fmt.Errorf("%s failed: %w", name, err)
 	}
 	return string(output), nil
+}
+
+func lastLine(text []byte) []byte {
+	text = bytes.TrimSpace(text)
+	return text[bytes.LastIndexByte(text, '\n')+1:]
 }

@@ -18,6 +18,7 @@ type Node struct {
 	Constrained            bool   // Slurm is told to fence devices
 	Contained              bool   // PrologFlags has contain, or a flag that implies it
 	StepLimit, EpilogLimit time.Duration
+	MessageTimeout         time.Duration // after which squeue gives up
 	GresConf               GresConf
 	Version                string // of the running Slurm, as in "23.11.4". The caller sets it.
 	Err                    error  // why slurm.conf cannot be read, so that nothing else is known. The caller sets it.
@@ -30,11 +31,12 @@ func (c *Conf) Node(name string) Node {
 		return time.Duration(n) * time.Second
 	}
 	node := Node{
-		Gres:        c.Get("grestypes"),
-		Constrained: c.constrained && strings.Contains(c.Get("taskplugin"), "cgroup"),
-		Contained:   c.Lists("prologflags", "contain") || c.Lists("prologflags", "x11"),
-		StepLimit:   seconds(cmp.Or(c.Get("unkillablesteptimeout"), "60")),
-		EpilogLimit: seconds(cmp.Or(c.Get("epilogtimeout"), c.Get("prologepilogtimeout"))),
+		Gres:           c.Get("grestypes"),
+		Constrained:    c.constrained && strings.Contains(c.Get("taskplugin"), "cgroup"),
+		Contained:      c.Lists("prologflags", "contain") || c.Lists("prologflags", "x11"),
+		StepLimit:      seconds(cmp.Or(c.Get("unkillablesteptimeout"), "60")),
+		MessageTimeout: seconds(cmp.Or(c.Get("messagetimeout"), "10")),
+		EpilogLimit:    seconds(cmp.Or(c.Get("epilogtimeout"), c.Get("prologepilogtimeout"))),
 	}
 	node.Linear = c.Get("selecttype") == "select/linear" || c.Get("selecttype") == "" && release < "23.11"
 	inherited := ""

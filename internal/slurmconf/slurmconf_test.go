@@ -137,8 +137,8 @@ func TestNodeHasItsCountsAndSlurmsLimits(t *testing.T) {
 	} {
 		assert.Equal(t, count, load(t, "NodeName=n1 Gres="+gres).Node("n1").Count("gpu"), gres)
 	}
-	assert.Equal(t, Node{Dynamic: true, Linear: true, StepLimit: time.Minute, GresConf: GresConf{Missing: true}}, load(t, "").Node("n1"))
-	assert.Equal(t, Node{Listed: true, Constrained: true, Contained: true, StepLimit: 180 * time.Second, EpilogLimit: 20 * time.Second, GresConf: GresConf{Missing: true}},
+	assert.Equal(t, Node{Dynamic: true, Linear: true, StepLimit: time.Minute, MessageTimeout: 10 * time.Second, GresConf: GresConf{Missing: true}}, load(t, "").Node("n1"))
+	assert.Equal(t, Node{Listed: true, Constrained: true, Contained: true, StepLimit: 180 * time.Second, MessageTimeout: 10 * time.Second, EpilogLimit: 20 * time.Second, GresConf: GresConf{Missing: true}},
 		load(t, "NodeName=n1\nSelectType=select/cons_tres\nPrologFlags=Alloc,X11\nTaskPlugin=affinity,cgroup\nunkillablesteptimeout=180\nEpilogTimeout=20\nPrologEpilogTimeout=90",
 			"cgroup.conf", "ConstrainDevices=YES\r\n").Node("n1"))
 }

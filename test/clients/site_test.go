@@ -74,6 +74,73 @@ func TestTicketForABusyDeviceLeadsToItsCause(t *testing.T) {
 		assert.Regexp(t, `^`+job+`\S*\|n1\|`+c.comment+`(\n|$)`, out)
 		assert.Contains(t, rowFor(t, out), c.cause, "%v\n%s", c, out)
 	}
+	r.N1.Faults()
+	r.Admin(r.N1, "gpu-cmode reset")
+}
+
+// withLogs lets root on the submit host reach both nodes' logs where the manual has them.
+// journald is the real one. It starts only if it can read a cgroup2 mount.
+func withLogs(t *testing.T) *rig.Rig {
+	r := start(t)
+	r.StartSSH()
+	for _, node := range r.Nodes() {
+		r.Admin(node, `mkdir -p /var/log/slurm; ln -s /cluster/$(hostname)/log /var/log/slurm/slurmd.log
+			tr -d - </proc/sys/kernel/random/uuid >/etc/machine-id; printf '[Journal]\nReadKMsg=no\nAudit=\nStorage=volatile\n' >/etc/systemd/journald.conf
+			setsid -f unshare --mount --cgroup sh -c 'mount -rt cgroup2 none /sys/fs/cgroup; exec /lib/systemd/systemd-journald' &>/dev/null
+			ln -s /run/systemd/journal/dev-log /dev/log`)
+		r.Until("journald runs", func() bool { return node.Root("logger -t probe up; journalctl -qt probe").Out != "" })
+	}
+	return r
+}
+
+// ticket runs the manual's one line under a heading.
+func ticket(t *testing.T, r *rig.Rig, heading string, replacements ...string) string {
+	command := r.Example(operating, heading)
+	require.Equal(t, 1, strings.Count(command, "\n"), command)
+	return r.Login.Root("PATH=/usr/bin; " + strings.NewReplacer(append(replacements, "node17", "n1")...).Replace(command)).Out
+}
+
+func TestTicketForARefusedJobHasTheReason(t *testing.T) {
+	r := withLogs(t)
+	why := func(job string) string { return ticket(t, r, `"Why was job 4211 refused?"`, "4211", job) }
+	submit := func(options string) string {
+		defer r.AllEnded()
+		return r.OK("sbatch --parsable -w n1 --gres gpu:1 " + options)
+	}
+	assert.Empty(t, why(submit("--gpu_cmode=shared --wrap true")))
+	assert.Regexp(t, `^\S+ \S+ gpu_cmode: job \d+ step 0 .*reason="unknown mode \\"shraed\\": use .*"$`, why(submit("--wrap 'SLURM_GPU_CMODE=shraed srun true'")))
+
+	holder := r.Hold("alice", "a", "srun -w n1 --gres gpu:1 --gpu_cmode=prohibited hold a")
+	r.N1.Faults("nvmlDeviceSetComputeMode 0 error 999")
+	holder.Finish()
+	r.AllEnded()
+	assert.Contains(t, why(submit("--wrap true")), `result=failed gpus=none reason="an earlier step has left a GPU prohibited`)
+	assert.Regexp(t, `array=\d+_1 reason="cannot set /dev/nvidia0 to shared: nvmlDeviceSetComputeMode`, why(submit("--array=1-2%1 --gpu_cmode=shared --wrap true")))
+	r.N1.Faults()
+	r.Admin(r.N1, "gpu-cmode reset")
+}
+
+func TestTicketForAChangedGPUListsEveryChangeInOrder(t *testing.T) {
+	r := withLogs(t)
+	r.OK("srun -w n1 --gres gpu:4 --gpu_cmode=prohibited true")
+	r.AllEnded()
+	r.N1.SetModes("EESE")
+	r.Admin(r.N1, "gpu-cmode reset")
+	r.Ended(r.OK("sbatch --parsable -w n1 --gres gpu:3 --gpu_cmode=shared --wrap true"))
+	const want = `^.*: job 1 step 0 \(alice\): GPU-n1-2 .*: exclusive -> prohibited
+.*: end of job 1 step 0 \(alice\): GPU-n1-2 .*: prohibited -> exclusive
+.*: reset: GPU-n1-2 .*: shared -> exclusive
+.*: job 2 step extern \(alice\): GPU-n1-2 .*: exclusive -> shared
+.*: end of job 2 step extern \(alice\): GPU-n1-2 .*: shared -> exclusive$`
+	assert.Regexp(t, want, ticket(t, r, `"Who changed GPU 2?"`))
+}
+
+func TestTicketForTheNumberOfJobsCountsEachJobOnce(t *testing.T) {
+	r := withLogs(t)
+	r.OK(`sbatch -N2 --gres gpu:1 --gpu_cmode=shared --wrap 'srun true; srun true'; sbatch --array=1-2 --gres gpu:1 --gpu_cmode=shared --wrap 'srun true'
+		srun -w n2 --gres gpu:1 --gpu_cmode=prohibited true; srun --gres gpu:1 true`)
+	r.AllEnded()
+	assert.Equal(t, "4", ticket(t, r, `"How many jobs use this?"`))
 }
 
 func TestClushGroupsTheNodesByTheirAnswer(t *testing.T) {
@@ -122,7 +189,8 @@ func TestAcceptanceScriptEndsWithAReportThatNamesNobody(t *testing.T) {
 		return lines
 	}
 	assert.Regexp(t, `^  Slurm 22\.05\.\d+, GPU Stand-in GPU, driver 0.0, cgroup v\d
-  a step takes \d+ ms with no request, and \d+ ms with --gpu_cmode=shared
+  a step takes \d+ ms with no request, and \d+ ms with --gpu_cmode=shared, which so adds -?\d+ ms
+  the worker of a step has \d+ kB resident
   the MPS daemon's log ends with: Exit with status 0
   sacct for a busy GPU under mps: nothing is recorded
   sacct for a busy GPU under shared: nothing is recorded
@@ -132,4 +200,13 @@ func TestAcceptanceScriptEndsWithAReportThatNamesNobody(t *testing.T) {
 	r.Command("sacct", "#!/bin/sh\n/usr/bin/sacct \"$@\" | sed 's|^cpu=.*|&,gres/gpumem=256M,gres/gpuutil=7|'")
 	r.Plugstack("required gpu_cmode.so allow=mps")
 	assert.Contains(t, report(), "sacct for a busy GPU under mps: gres/gpumem=256M gres/gpuutil=7")
+}
+
+func TestCheckThatPassesSaysSoOnATerminal(t *testing.T) {
+	r := start(t)
+	const onTerminal = "script -qec 'gpu-cmode check' /dev/null"
+	assert.Equal(t, "check has passed\r", r.Admin(r.N1, onTerminal))
+	r.N1.SetModes("SEEE")
+	assert.NotContains(t, r.N1.Root(onTerminal).Out, "passed")
+	r.N1.SetModes("EEEE")
 }

@@ -49,7 +49,7 @@ func TestJobThatAlreadyRunsCanBeRescued(t *testing.T) {
 	r := start(t)
 	twoProcesses(r)
 	for gpus, more := range map[string]string{"--gres=gpu:1": "", "--exclusive": " --gres=gpu:4"} {
-		job := r.OK("rm -f a.*; sbatch --parsable -o out -w n1 " + gpus + " --wrap 'hold a; ./program'")
+		job := r.OK("rm -f a.*; sbatch --parsable -o out -w n1 " + gpus + " --wrap 'hold a; srun --overlap true && ./program'")
 		r.Reached("a")
 		rescue := r.Login.Start("alice", strings.Replace(r.Example(page, "A job that already runs"), "4211", job+more, 1))
 		r.Until("the GPU is shared", func() bool { return r.N1.Modes()[0] == 'S' })

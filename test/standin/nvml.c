@@ -6,6 +6,7 @@
  *   fast.N   if present, /dev/nvidiaN is a faster model than the others
  *   listed   if present, a fenced GPU keeps its index and answers NO_PERMISSION
  *   faults   lines of: function or *, device number or -1, and "error CODE", "sleep MS" or "hang 0"
+ *   stuck.N  if present, NVML's start hangs in every process that may open /dev/nvidiaN
  *   wake     if present, the milliseconds that a GPU takes to wake when no process has it open
  *   open.N   a process has /dev/nvidiaN open while it holds a shared lock on this
  *   calls    a log: program, process id, function, device number
@@ -100,6 +101,9 @@ static int open_gpu(int minor)
 	char path[32];
 	int fd, ms;
 
+	snprintf(path, sizeof(path), DIR "stuck.%d", minor);
+	while (!access(path, F_OK))
+		usleep(20000);
 	snprintf(path, sizeof(path), DIR "open.%d", minor);
 	fd = open(path, O_RDONLY | O_CLOEXEC);
 	if (wake && fscanf(wake, "%d", &ms) == 1 && ms && !flock(fd, LOCK_EX | LOCK_NB))

@@ -1,10 +1,12 @@
 package worker
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"slices"
 	"strings"
 	"time"
@@ -34,7 +36,7 @@ func (w worker) missedDefault(slurm controller) (nvidia.Mode, error) {
 	}
 	// Slurm overwrites the variable only in the batch step.
 	if w.step.Name() != "batch" {
-		ctx, stop := timed.Limit(cmode.ControllerTimeout, nil)
+		ctx, stop := timed.Limit(cmode.EarlyQuestion, nil)
 		defer stop()
 		var err error
 		if partition, err = slurm.field(ctx, "%P"); err != nil {
@@ -67,10 +69,30 @@ func (w worker) controller(channel socket) controller {
 	}}
 }
 
+// ask runs a program again and again, until it works or the time is up. The error has the words of the last run that ended by itself.
+func (c controller) ask(ctx context.Context, program string, args ...string) (string, error) {
+	var lastFailure error
+	for {
+		output, err := c.run(ctx, program, args...)
+		if err == nil {
+			return output, nil
+		}
+		if !errors.As(err, new(*exec.ExitError)) {
+			return "", cmp.Or(lastFailure, err)
+		}
+		lastFailure = err
+		select {
+		case <-ctx.Done():
+			return "", err
+		case <-time.After(askAgain):
+		}
+	}
+}
+
 // field returns one of squeue's fields. For an array's own id, the answer has a line for each element.
 func (c controller) field(ctx context.Context, format string) (string, error) {
 	job := fmt.Sprint(c.job)
-	output, err := c.run(ctx, "squeue", "--noheader", "--local", "--jobs="+job, "--format=%A "+format)
+	output, err := c.ask(ctx, "squeue", "--noheader", "--local", "--jobs="+job, "--format=%A "+format)
 	if err != nil {
 		return "", err
 	}
@@ -91,7 +113,7 @@ func (c controller) gpusOn(node string, within time.Duration) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	output, err := c.run(ctx, "scontrol", "--details", "--local", "show", "job", id)
+	output, err := c.ask(ctx, "scontrol", "--details", "--local", "show", "job", id)
 	if err != nil {
 		return "", err
 	}

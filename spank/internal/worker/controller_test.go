@@ -7,6 +7,8 @@ import (
 	"testing"
 	"time"
 
+	"gpu_cmode/internal/slurmcmd"
+
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
@@ -62,4 +64,19 @@ func TestJobsNameAndCommentAreNeverExpanded(t *testing.T) {
 	lists := strings.Repeat("\n     Nodes=n[2-99999] GRES=", 40)
 	slurm := answering("7", lists, "Nodes=n1 GRES=gpu:1(IDX:1)", lists)
 	assert.Less(t, testing.AllocsPerRun(1, func() { require.Equal(t, "1", gpusOnN1(slurm)) }), 1000.0)
+}
+
+func TestControllerIsAskedAgainUntilTheTimeIsUp(t *testing.T) {
+	failing := func(times int, script string) controller {
+		healthy := answering("7", "x", "Nodes=n1 GRES=gpu:1(IDX:1)", "")
+		return controller{7, func(ctx context.Context, program string, args ...string) (string, error) {
+			if times--; times >= 0 {
+				return slurmcmd.Run(ctx, nil, "/bin/sh", "-c", script)
+			}
+			return healthy.run(ctx, program, args...)
+		}}
+	}
+	assert.Equal(t, "1", gpusOnN1(failing(1, "exit 1")))
+	_, err := failing(9, "echo a warning >&2; echo Socket timed out >&2; exit 1").gpusOn("n1", askAgain/2)
+	assert.EqualError(t, err, `sh says "Socket timed out", with exit status 1`)
 }

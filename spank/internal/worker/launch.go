@@ -19,7 +19,7 @@ import (
 func (s *stepWorker) launch(waiting []socket) (shouldStay bool) {
 	results, shouldStay := s.gpus.StartTasks(s.step, s.plan.grant, s.plan.ask, waitingTasks{waiting, s.passLock, s.journal.add})
 	s.busy.Store(slices.ContainsFunc(results, func(r cmode.Result) bool { return errors.Is(cmp.Or(r.Err, r.Ignored), context.DeadlineExceeded) }))
-	s.logUse(summary(results))
+	s.logUse(results)
 
 	warned := map[string]bool{}
 	for i, result := range results {
@@ -81,7 +81,7 @@ func tellMode(to *reply, step claims.Step, result cmode.Result) {
 	}
 }
 
-// summary returns the end of a step's line in the log.
+// summary returns the middle of a step's line in the log.
 func summary(results []cmode.Result) string {
 	var got, paths []string
 	for _, r := range results {
@@ -100,19 +100,25 @@ func summary(results []cmode.Result) string {
 	return fmt.Sprintf("result=%s gpus=%s", cmp.Or(distinct(got), "cancelled"), cmp.Or(distinct(paths), "none"))
 }
 
-// logUse logs the one line that says who asked for what. Only the first call counts.
-func (s *stepWorker) logUse(summary string) {
-	if !s.plan.ask.Asks() {
+// logUse logs the one line that says who asked for what, and why a task was refused. A step with no
+// request gets a line only if it is refused. Only the first call counts.
+func (s *stepWorker) logUse(results []cmode.Result) {
+	refused := slices.IndexFunc(results, func(r cmode.Result) bool { return r.Err != nil })
+	line, request := s.step.String()+":", cmp.Or(s.plan.ask.String(), "invalid")
+	switch {
+	case s.plan.ask.Asks() && s.plan.ask.Source == decide.FromPartition:
+		line += " partition_default=" + request
+	case s.plan.ask.Asks():
+		line += " request=" + request
+	case refused < 0:
 		return
 	}
-	source := "request"
-	if s.plan.ask.Source == decide.FromPartition {
-		source = "partition_default"
-	}
+	line += " " + summary(results)
 	if s.array != "" {
-		summary += " array=" + s.array
+		line += " array=" + s.array
 	}
-	s.useLogged.Do(func() {
-		s.journal.add(fmt.Sprintf("%s: %s=%s %s", s.step, source, cmp.Or(s.plan.ask.String(), "invalid"), summary))
-	})
+	if refused >= 0 {
+		line += fmt.Sprintf(" reason=%.500q", results[refused].Err)
+	}
+	s.useLogged.Do(func() { s.journal.add(line) })
 }

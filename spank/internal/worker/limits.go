@@ -15,5 +15,10 @@ const (
 
 	nameTimeout = time.Second // for the name of a job's user
 
-	usualStepLimit = time.Minute // Slurm's default for UnkillableStepTimeout
+	// askAgain is the pause after squeue or scontrol has failed.
+	askAgain = time.Second
+
+	// Slurm's defaults for UnkillableStepTimeout and MessageTimeout.
+	usualStepLimit      = time.Minute
+	usualMessageTimeout = 10 * time.Second
 )

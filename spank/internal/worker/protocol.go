@@ -200,9 +200,7 @@ func (r *reply) line(kind, text string) bool {
 	return err == nil
 }
 
-func (r *reply) log(text string) { r.tryLog(text) }
-
-func (r *reply) tryLog(text string) (sent bool) { return r.line("log", text) }
+func (r *reply) log(text string) { r.line("log", text) }
 
 func (r *reply) warn(text string) { r.tell("warn", text) }
 

@@ -64,11 +64,10 @@ func listen(channel socket) <-chan message {
 
 // serveStep has three stages: it hears from every task, gives them their GPUs, and waits for the step's end.
 func (w worker) serveStep(channel socket) {
-	log := &journal{}
+	log := &journal{root: w.root}
 	crash.ReportTo(func(line string) {
 		log.add(line)
 		log.toHook(&reply{out: channel}) // for the step's last hook
-		log.toSyslog(w.root)
 	})
 	s := w.newStepWorker(channel, log)
 	messages := listen(channel)
@@ -135,7 +134,7 @@ func (s *stepWorker) next(messages <-chan message, done <-chan struct{}) event {
 		return s.hear(m)
 	case <-allGone:
 		// This restores nothing. The lock stays with slurmstepd, whose last hook starts another worker.
-		s.logUse(summary(nil))
+		s.logUse(nil)
 		s.journal.toHook(s.replyTo(s.channel))
 		return stepEnded
 	}
@@ -171,7 +170,7 @@ func (s *stepWorker) hear(m message) event {
 func (s *stepWorker) replyTo(to socket) *reply { return &reply{out: to, host: s.node} }
 
 func (s *stepWorker) release(hook *reply) {
-	s.logUse(summary(nil))
+	s.logUse(nil)
 	s.journal.toHook(hook)
 	// Only our exit can end a call that hangs, and free its lock. Given no verdict, the
 	// hook starts another worker.
@@ -187,11 +186,10 @@ func (s *stepWorker) release(hook *reply) {
 	hook.verdict(true)
 }
 
-// releaseAlone is the release after slurmstepd's death.
+// releaseAlone is the release after slurmstepd's death. Its lines reach only syslog.
 func (s *stepWorker) releaseAlone() {
-	s.logUse(summary(nil))
+	s.logUse(nil)
 	for _, err := range s.gpus.Release(s.step) {
 		s.journal.add(err.Error())
 	}
-	s.journal.toSyslog(s.root)
 }

@@ -62,7 +62,7 @@ type host struct {
 
 func (w worker) openHost(log func(text string)) host {
 	conf, err := slurmconf.Load(w.env["SLURM_CONF"])
-	h := host{slurm: slurmconf.Node{StepLimit: usualStepLimit, Err: err}}
+	h := host{slurm: slurmconf.Node{StepLimit: usualStepLimit, MessageTimeout: usualMessageTimeout, Err: err}}
 	if err == nil {
 		h.slurm = conf.Node(w.node)
 	}
@@ -73,7 +73,11 @@ func (w worker) openHost(log func(text string)) host {
 
 // answerHook does the work of a worker that does one thing on a node and exits.
 func (w worker) answerHook(hook *reply) {
-	h := w.openHost(hook.log)
+	log := &journal{root: w.root}
+	h := w.openHost(func(text string) {
+		log.add(text)
+		log.toHook(hook)
+	})
 	deadlines := h.gpus.Deadlines()
 	switch w.verb {
 	case "prolog":

@@ -91,6 +91,13 @@ func (h *Host) RemoveCard(device int) {
 	writeFile(h.driverFile("gpus"), cards.list(h.Name), 0o644)
 }
 
+// HangAtStart makes one GPU hang NVML's start in every process that may open it, until undo is called.
+func (h *Host) HangAtStart(device int) (undo func()) {
+	file := h.driverFile(fmt.Sprint("stuck.", device))
+	writeFile(file, "", 0o644)
+	return func() { must(os.RemoveAll(file)) }
+}
+
 // MakeFaster makes a GPU another model, which CUDA numbers first.
 func (h *Host) MakeFaster(device int) {
 	writeFile(h.driverFile(fmt.Sprint("fast.", device)), "", 0o644)
