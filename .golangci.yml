@@ -1,7 +1,16 @@
 version: "2"
 linters:
   default: standard
-  enable: [errorlint, gocritic, nilerr, revive, unconvert, unparam]
+  enable: [errorlint, gocritic, lll, nilerr, revive, unconvert, unparam]
+  settings:
+    lll:
+      line-length: 120
+      tab-width: 4
+  exclusions:
+    rules:
+      # A test has whole commands and messages on one line, so that a search finds them.
+      - linters: [lll]
+        path: (^test/|_test\.go$)
 formatters:
   enable: [gofmt]
 issues:

@@ -26,7 +26,7 @@ GO_BUILD = CGO_ENABLED=1 CC='$(CC)' \
 	go build -trimpath -buildvcs=false
 # go-nvml binds NVML's symbols at their first call, which -z now would not survive.
 LINK = $(LDFLAGS) -fuse-ld=bfd -Wl,-z,relro,-z,noexecstack,-z,lazy
-GO_LINK = -s -w -buildid= -X main.version=$(VERSION) -X gpu_cmode/internal/slurmconf.release=$$(cat $(BUILD)/slurm-version)
+GO_LINK = -s -w -buildid= -X main.version=$(VERSION) -X gpu_cmode/internal/slurmconf.slurmVersion=$$(cat $(BUILD)/slurm-version)
 
 .PHONY: all install install-docs uninstall dist clean FORCE
 .DELETE_ON_ERROR:
@@ -46,7 +46,7 @@ $(BUILD)/weak.h: go.mod Makefile
 	@mkdir -p $(BUILD)
 	@headers=$$(scripts/build/nvml-headers) && sed -n 's/.*DECLDIR[ char*]*\(nvml[A-Za-z0-9_]*\).*/#pragma weak \1/p' "$$headers/nvml.h" >$@
 
-# The linker runs in another folder, and Go cannot pass it every path that a checkout may
+# The linker runs in another directory, and Go cannot pass it every path that a checkout may
 # have, so its scripts are copied to a plain one.
 $(BUILD)/gpu_cmode.so: $(SOURCES) $(wildcard spank/*.* spank/internal/*/*.go) scripts/build/loadcheck.c
 	@echo "building $@ for Slurm $$(cat $(BUILD)/slurm-version)"

@@ -11,7 +11,7 @@ import (
 	"gpu_cmode/internal/timed"
 )
 
-// attempt is the putting back of one GPU. The events differ only in their GPUs and occasions.
+// attempt is one try to put one GPU back into the mode that it should have, and the result of that try.
 type attempt struct {
 	device int
 	reconcile.Occasion
@@ -61,7 +61,8 @@ func (n *Node) putBack(ctx context.Context, attempts []attempt) []attempt {
 	return attempts
 }
 
-// withDeadClaim returns the GPUs that have a dead claim which is wanted, and an error for each record that cannot be read.
+// withDeadClaim returns the GPUs on which a step that has ended still has a claim, if isWanted accepts that
+// claim. It also returns an error for each record that cannot be read.
 func (n *Node) withDeadClaim(isWanted func(claims.Claim) bool) (devices []int, unreadable []error) {
 	recorded, err := n.Store.Recorded()
 	if err != nil {
@@ -72,7 +73,8 @@ func (n *Node) withDeadClaim(isWanted func(claims.Claim) bool) (devices []int, u
 		if err != nil {
 			unreadable = append(unreadable, err)
 		}
-		if slices.ContainsFunc(record.Claims, func(c claims.Claim) bool { return isWanted(c) && !n.Store.IsLive(c.Dir) }) {
+		isDeadAndWanted := func(c claims.Claim) bool { return isWanted(c) && !n.Store.IsLive(c.Dir) }
+		if slices.ContainsFunc(record.Claims, isDeadAndWanted) {
 			devices = append(devices, device)
 		}
 	}

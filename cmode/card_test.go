@@ -27,7 +27,7 @@ func repaired(t *testing.T, args string, change func([]nvidia.GPU)) *host {
 	return h
 }
 
-func TestVoidRecordIsDroppedAndTheCardThereGetsTheDefault(t *testing.T) {
+func TestStaleRecordIsDroppedAndTheCardThereGetsTheDefault(t *testing.T) {
 	for name, c := range map[string]struct {
 		args   string
 		change func([]nvidia.GPU)
@@ -52,7 +52,7 @@ func TestVoidRecordIsDroppedAndTheCardThereGetsTheDefault(t *testing.T) {
 	}
 }
 
-func TestVoidRecordSteersNoClaim(t *testing.T) {
+func TestStaleRecordSteersNoClaim(t *testing.T) {
 	for _, change := range []func([]nvidia.GPU){swap, replace} {
 		h := repaired(t, "", change)
 		s := h.begin(2, 0)

@@ -112,7 +112,7 @@ func TestPartitionsDefaultTellsATaskOnlyAModeThatAllItsGPUsHave(t *testing.T) {
 	defer strong.die()
 	defer weak.die()
 	require.NoError(t, strong.claim(nvidia.Prohibited, 0))
-	weak.fences = [][]int{{0}, {1}, {0, 2}}
+	weak.cgroups = [][]int{{0}, {1}, {0, 2}}
 	var told []any
 	for _, result := range weak.launchWith(h.node(), weak.grant("0,1,2"), decide.Ask{Request: config.Request{Mode: nvidia.Shared}, Source: decide.FromPartition}) {
 		told = append(told, result.Got.Mode, result.InForce)
@@ -190,15 +190,15 @@ func TestLocksAreTakenInDeviceOrderWhateverTheDriversOrder(t *testing.T) {
 }
 
 func TestWaitsAtAnEndStayInsideSlurmsLimits(t *testing.T) {
-	h := newHost(t, "timeout=3600", 0)
+	h := newHost(t, "timeout=3", 0)
 	h.slurm = slurmconf.Node{StepLimit: time.Second, EpilogLimit: 2 * time.Second}
+	require.Equal(t, cmode.Deadlines{Release: 450 * time.Millisecond, Epilog: 900 * time.Millisecond}, h.node().Deadlines())
 	s := h.begin(1, 0)
 	require.NoError(t, s.claim(nvidia.Shared, 0))
 	h.failOn("SetMode", hang)
 	assert.ErrorContains(t, errors.Join(s.end()...), "within 0.4s")
 	failures, _ := h.epilog(1)
 	assert.ErrorContains(t, errors.Join(failures...), "locked for 0.8s")
-	assert.Equal(t, cmode.Deadlines{Release: 450 * time.Millisecond, Epilog: 900 * time.Millisecond}, h.node().Deadlines())
 }
 
 func TestFailedRestoreDrainsOnlyIfTheSiteAsks(t *testing.T) {
@@ -211,7 +211,7 @@ func TestFailedRestoreDrainsOnlyIfTheSiteAsks(t *testing.T) {
 		failures, drain := h.epilog(1)
 		assert.Len(t, failures, 1)
 		assert.Equal(t, drains, drain)
-		assert.DirExists(t, h.path("steps/"+s.folder), "without it, no later step starts a worker")
+		assert.DirExists(t, h.path("steps/"+s.directory), "without it, no later step starts a worker")
 
 		h.driver.Fault = nil
 		assert.NoError(t, h.runPlain(2, 0))
@@ -258,7 +258,7 @@ func TestJobWideModeComesFromThePrologsNote(t *testing.T) {
 	assert.Empty(t, h.leftovers())
 }
 
-func TestNothingIsClaimedInAFolderThatOthersCanWrite(t *testing.T) {
+func TestNothingIsClaimedInADirectoryThatOthersCanWrite(t *testing.T) {
 	h := newHost(t, "", 0)
 	s := h.begin(1, 0)
 	defer s.die()
@@ -294,7 +294,7 @@ func TestEachTaskGetsTheResultOfItsOwnGPU(t *testing.T) {
 	h.failOn("SetMode", lost)
 	s := h.begin(1, 0)
 	defer s.die()
-	s.fences = [][]int{{0}, {1}}
+	s.cgroups = [][]int{{0}, {1}}
 	results := s.launch(h.node(), s.grant("0,1"), config.Request{Mode: nvidia.Shared})
 	assert.ErrorIs(t, results[0].Err, errDriver)
 	assert.Equal(t, []string{"/dev/nvidia1"}, results[1].Paths)
@@ -302,9 +302,9 @@ func TestEachTaskGetsTheResultOfItsOwnGPU(t *testing.T) {
 }
 
 func TestRepairBeforeAStepChangesOnlyThatStepsGPUs(t *testing.T) {
-	for name, usable := range map[string][]int{"fenced": {1}, "unfenced": nil, "the fence has failed": nil} {
+	for name, usable := range map[string][]int{"device cgroup": {1}, "no device cgroup": nil, "the device cgroup has failed": nil} {
 		h := newHost(t, "default=exclusive", 0, 1, 2)
-		h.slurm.Constrained = name != "unfenced"
+		h.slurm.Constrained = name != "no device cgroup"
 		dead, next := h.begin(1, 0), h.begin(2, 0)
 		_, err := dead.ask(h.node(), dead.grant("0,1,2"), nvidia.Shared)
 		require.NoError(t, err)

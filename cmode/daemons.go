@@ -15,17 +15,18 @@ import (
 // findDaemons clears a group's GPUs of what ended steps have left, and returns the job's daemons.
 func (l *launch) findDaemons(g *group) (mps.Holds, error) {
 	devices := g.gpus.Devices()
-	if failures := l.node.daemons.Repair(l.node.daemons.LeftOn(func(gpu nvidia.GPU) bool { return slices.Contains(devices, gpu.Device) })); failures != nil {
+	isGroups := func(gpu nvidia.GPU) bool { return slices.Contains(devices, gpu.Device) }
+	if failures := l.node.daemons.Repair(l.node.daemons.LeftOn(isGroups)); failures != nil {
 		return nil, failures[0]
 	}
 	return l.node.daemons.Of(l.step.Job, devices)
 }
 
-// withOneDaemon makes one group of all the tasks. Inside a script with mps, a step so gets one daemon
-// on every node, as it does where the script runs. Daemons that have only some of its GPUs stay as they are.
+// withOneDaemon makes one group of all the tasks. A step inside a script with mps then gets one daemon on every node,
+// as it does on the script's node. If daemons already run on only some of the step's GPUs, the groups stay as they are.
 func (l *launch) withOneDaemon(groups []*group) []*group {
 	gpus := l.OfStep()
-	running, _ := l.node.daemons.Of(l.step.Job, gpus.Devices()) // findDaemons reports that
+	running, _ := l.node.daemons.Of(l.step.Job, gpus.Devices()) // findDaemons reports the error
 	if len(groups) == 0 || len(running) > 0 && !running[0].HasAll(gpus.Devices()) {
 		return groups
 	}
@@ -55,7 +56,8 @@ func (l *launch) offerJobsDaemon(results []Result, inherited string) {
 	if l.Priority == decide.Required && l.Asks() || inherited != "" && !mps.IsOurs(inherited) {
 		return
 	}
-	daemons, _ := l.node.daemons.Of(l.step.Job, l.node.cards().Own.Usable) // the end of the step that holds it reports that
+	// A record that cannot be read is reported at the end of the step that it belongs to.
+	daemons, _ := l.node.daemons.Of(l.step.Job, l.node.cards().Own.Usable)
 	for i, task := range l.Tasks {
 		if results[i].Client == nil && results[i].Err == nil {
 			results[i].Client, results[i].Notice = daemons.Pick(task.Usable, len(l.Numbers()), l.Includes, inherited)

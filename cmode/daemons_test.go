@@ -66,7 +66,7 @@ func TestOnlyAnEndedStepLosesItsHoldOnADaemon(t *testing.T) {
 	script.die()
 	next := h.begin(2, 0)
 	require.NoError(t, next.claim(nvidia.Shared, 0))
-	assert.NoFileExists(t, h.path("steps/"+script.folder+"/mps0"))
+	assert.NoFileExists(t, h.path("steps/"+script.directory+"/mps0"))
 	next.end()
 	assert.Empty(t, h.leftovers())
 }
@@ -85,7 +85,7 @@ func TestInsideAScriptWithMPSAStepGetsOneDaemonWithTheJobsName(t *testing.T) {
 	for outer, want := range map[string][]string{"mps": {"[0 1] true"}, "shared": {"[0] false", "[1] false"}} {
 		h := newHost(t, "", 0, 1)
 		s := h.begin(1, 0)
-		s.fences = [][]int{{0}, {1}}
+		s.cgroups = [][]int{{0}, {1}}
 		asked := make(chan string, 2)
 		s.serve = func(d mps.Daemon) (mps.Daemon, error) {
 			asked <- fmt.Sprint(d.Devices(), d.Named)
@@ -110,7 +110,7 @@ func TestSweepKeepsTheRecordOfADaemonThatWasNotStopped(t *testing.T) {
 	require.NoError(t, os.Remove(h.path("gpu0"))) // as after a restore that has worked
 	require.NoError(t, other.claim(nvidia.Shared, 1))
 	require.Empty(t, other.end())
-	assert.FileExists(t, h.path("steps/"+s.folder+"/mps0"))
+	assert.FileExists(t, h.path("steps/"+s.directory+"/mps0"))
 }
 
 func TestTaskWithMPSNeverRunsWithoutADaemon(t *testing.T) {
@@ -118,12 +118,12 @@ func TestTaskWithMPSNeverRunsWithoutADaemon(t *testing.T) {
 		usable []int
 		harm   func(*host)
 	}{
-		"a MIG instance":        {[]int{0}, func(h *host) { h.driver.GPUs[0].MIG = true }},
-		"MIG, and no fence":     {nil, func(h *host) { h.driver.GPUs[1].MIG = true }},
-		"beside gres/mps":       {[]int{0}, func(h *host) { h.slurm = slurmconf.Node{Listed: true, Gres: "gpu:2,mps:200"} }},
-		"another vendor's GPU":  {[]int{-1}, func(h *host) { require.NoError(t, os.WriteFile(h.root+"/dev/kfd", nil, 0o666)) }},
-		"the driver refuses it": {[]int{0}, func(h *host) { h.failOn("Mode", lost) }},
-		"two vendors, and no fence": {nil, func(h *host) {
+		"a MIG instance":            {[]int{0}, func(h *host) { h.driver.GPUs[0].MIG = true }},
+		"MIG, and no device cgroup": {nil, func(h *host) { h.driver.GPUs[1].MIG = true }},
+		"beside gres/mps":           {[]int{0}, func(h *host) { h.slurm = slurmconf.Node{Listed: true, Gres: "gpu:2,mps:200"} }},
+		"another vendor's GPU":      {[]int{-1}, func(h *host) { require.NoError(t, os.WriteFile(h.root+"/dev/kfd", nil, 0o666)) }},
+		"the driver refuses it":     {[]int{0}, func(h *host) { h.failOn("Mode", lost) }},
+		"two vendors, and no device cgroup": {nil, func(h *host) {
 			h.slurm = slurmconf.Node{Listed: true, Gres: "gpu:4"}
 			require.NoError(t, os.WriteFile(h.root+"/dev/kfd", nil, 0o666))
 		}},
@@ -144,7 +144,7 @@ func TestRepairBeforeAStepStopsOnlyTheDaemonsOnItsGPUs(t *testing.T) {
 	require.NoError(t, err)
 	dead.die()
 	require.NoError(t, next.claim("", 1))
-	assert.FileExists(t, h.path("steps/"+dead.folder+"/mps0"))
+	assert.FileExists(t, h.path("steps/"+dead.directory+"/mps0"))
 	require.NoError(t, next.claim("", 0))
 	assert.Empty(t, h.leftovers())
 }

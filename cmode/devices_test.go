@@ -33,14 +33,14 @@ func TestWhichGPUsAreTheTasks(t *testing.T) {
 		list        string
 		modes, fail string
 	}{
-		"the fence outranks the list":  {[]int{7}, "0", "EESE", ""},
-		"a task has part of the list":  {[]int{0}, "1,3", "ESEE", ""},
-		"the whole node":               {nil, "0,1,2,3", "SSSS", ""},
-		"no fence: NVML's indices":     {nil, "3,0", "SEES", ""},
-		"no fence, and no such index":  {nil, "0,4", "EEEE", "the driver lists only 4 GPUs"},
-		"a GPU missing from gres.conf": {[]int{0, 5}, "0", "EEEE", "but Slurm gave it"},
-		"everything fenced off":        {[]int{9}, "0", "EEEE", "can use no /dev/nvidiaN"},
-		"a list that repeats":          {[]int{0, 5}, "0,0", "EEEE", `cannot read Slurm's list of GPUs, "0,0"`},
+		"the device cgroup outranks Slurm's numbers": {[]int{7}, "0", "EESE", ""},
+		"a task has part of the step's GPUs":         {[]int{0}, "1,3", "ESEE", ""},
+		"the whole node":                             {nil, "0,1,2,3", "SSSS", ""},
+		"no device cgroup: NVML's indices":           {nil, "3,0", "SEES", ""},
+		"no device cgroup, and no such index":        {nil, "0,4", "EEEE", "the driver lists only 4 GPUs"},
+		"a GPU missing from gres.conf":               {[]int{0, 5}, "0", "EEEE", "but Slurm gave it"},
+		"everything is denied":                       {[]int{9}, "0", "EEEE", "can use no /dev/nvidiaN"},
+		"a list that repeats":                        {[]int{0, 5}, "0,0", "EEEE", `cannot read Slurm's list of GPUs, "0,0"`},
 	} {
 		t.Run(name, func(t *testing.T) {
 			h := newHost(t, "", 5, 0, 7, 2)
@@ -68,7 +68,7 @@ func TestGPUThatSlurmLeftOutIsFoundAmongMIGInstancesToo(t *testing.T) {
 	assert.Equal(t, "EEE", h.modes())
 }
 
-func TestUnfencedNodeWithTwoVendorsChangesNothing(t *testing.T) {
+func TestNodeWithTwoVendorsAndNoDeviceCgroupChangesNothing(t *testing.T) {
 	h := newHost(t, "", 0, 1)
 	require.NoError(t, os.WriteFile(h.root+"/dev/kfd", nil, 0o666))
 	h.slurm = slurmconf.Node{Listed: true, Gres: "gpu:a100:2,gpu:mi250:2"}
@@ -91,7 +91,7 @@ func TestRestoreFindsItsGPUWhenTheGuessIsWrongAndAnotherHangs(t *testing.T) {
 }
 
 func TestAnotherGPUsTroubleMattersOnlyToThoseWhoWantIt(t *testing.T) {
-	for _, trouble := range []error{nvidia.ErrFenced, errDriver} {
+	for _, trouble := range []error{nvidia.ErrDenied, errDriver} {
 		h := newHost(t, "", 0, 1)
 		h.failOn("Describe", func() error { return trouble })
 		s := h.begin(1, 0)
@@ -118,7 +118,7 @@ func TestGPUThatOthersMayShareNeverChanges(t *testing.T) {
 }
 
 func TestGPUWithoutModesIsSharedAndNothingElse(t *testing.T) {
-	const kfd = -1 // as the test's fence calls /dev/kfd
+	const kfd = -1 // as the test's device cgroup calls /dev/kfd
 	for name, c := range map[string]struct {
 		usable      []int
 		list, modes string
@@ -148,7 +148,7 @@ func TestGPUWithoutModesIsSharedAndNothingElse(t *testing.T) {
 	}
 }
 
-func TestInDoubtNothingChangesAndOnlyARequestThatIsNotMetIsRefused(t *testing.T) {
+func TestUnknownGPUsStayUnchangedAndOnlyAnUnmetRequestIsRefused(t *testing.T) {
 	h := newHost(t, "", 0, 1)
 	h.driver.GPUs[1].Model = "faster"
 	s := h.begin(1, 0)
@@ -164,7 +164,7 @@ func TestInDoubtNothingChangesAndOnlyARequestThatIsNotMetIsRefused(t *testing.T)
 	assert.Empty(t, h.leftovers())
 }
 
-func TestStepThatInheritsItsJobsModeYieldsToEveryOtherStep(t *testing.T) {
+func TestStepThatInheritsItsJobsModeGivesWayToEveryOtherStep(t *testing.T) {
 	h := newHost(t, "", 0)
 	h.slurm = slurmconf.Node{Gres: "gpu"}
 	jobs := decide.Ask{Request: config.Request{Mode: nvidia.Shared}, Source: decide.FromJob}
@@ -266,7 +266,7 @@ func TestTaskBesideAnUnmanagedCardGetsItsGPUByUUID(t *testing.T) {
 	h := newHost(t, "", 0, 1, 2)
 	h.slurm = slurmconf.Node{Listed: true, Constrained: true, Gres: "gpu:2"}
 	h.slurm.GresConf.Files = [][]string{{"/dev/nvidia1"}, {"/dev/nvidia2"}}
-	h.driver.Fault = func(_ string, device int) error { return map[int]error{1: nvidia.ErrFenced}[device] }
+	h.driver.Fault = func(_ string, device int) error { return map[int]error{1: nvidia.ErrDenied}[device] }
 	s := h.begin(1, 0)
 	defer s.die()
 	result, err := s.ask(h.node(0, 2), s.grant("1"), nvidia.Shared)

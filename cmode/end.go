@@ -20,7 +20,8 @@ func (n *Node) Release(step claims.Step) (failures []error) {
 	}
 	// A record that cannot be read may be another job's, so only the epilog reports it.
 	own, _ := n.withDeadClaim(func(c claims.Claim) bool { return n.Store.IsEnding(c.Dir) && !n.Store.IsLeftBehind(c) })
-	return append(failures, failuresOf(n.putBack(ctx, attemptsFor(own, reconcile.Occasion{MayTighten: reconcile.Always})))...)
+	attempts := attemptsFor(own, reconcile.Occasion{MayTighten: reconcile.Always})
+	return append(failures, failuresOf(n.putBack(ctx, attempts))...)
 }
 
 // EndJob is a job's epilog. It stops the job's MPS daemons, and puts back the GPUs that its steps have
@@ -44,8 +45,9 @@ func (n *Node) EndJob(job uint32) (failures []error, drain bool) {
 	drain = n.settings.Drain && len(failures) > 0
 	n.Store.LeaveBehind(job)
 
-	// A GPU that stays less strict than the default fails no job, so these failures drain no node.
-	if n.Store.StopKeeping(job) && !n.slurm.JobsCanShareGPUs() {
+	// If this was the last job from before a reset, the pending resets can be made. A GPU that stays less
+	// strict than the default fails no job, so these failures drain no node.
+	if n.Store.UnmarkRunningAtReset(job) && !n.slurm.JobsCanShareGPUs() {
 		pending := attemptsFor(n.Store.PendingDevices(), reconcile.Occasion{Resets: true, MayTighten: reconcile.Always})
 		failures = append(failures, failuresOf(n.putBack(ctx, pending))...)
 	}

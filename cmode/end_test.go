@@ -184,7 +184,7 @@ func TestDaemonsRecordThatCannotBeReadIsKeptAndReported(t *testing.T) {
 		h := newHost(t, "", 0)
 		s := h.begin(1, 0)
 		s.start(nvidia.Shared)
-		record := h.path("steps/" + s.folder + "/mps0")
+		record := h.path("steps/" + s.directory + "/mps0")
 		require.NoError(t, os.WriteFile(record, []byte(text), 0o600))
 		assert.ErrorContains(t, errors.Join(s.end()...), cause)
 		failures, _ := h.epilog(1)

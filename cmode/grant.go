@@ -12,13 +12,14 @@ import (
 // Grant is what Slurm gave a step on this node.
 type Grant struct {
 	decide.Grant
-	// OfJob returns the list of the job's GPUs on this node. It may have to ask the controller.
+	// OfJob returns Slurm's numbers for the job's GPUs on this node, as in "0,2". It may have to ask the controller.
 	OfJob func(within time.Duration) (string, error)
 
 	pipes string // of an MPS daemon that the step has inherited
 }
 
-// GrantOf reads the step's grant from its environment. Its list comes only from the variable that Slurm overwrites in this kind of step.
+// GrantOf reads the step's environment. A user can export any variable, so it takes the GPUs only
+// from the variable that Slurm overwrites in this kind of step.
 func GrantOf(step claims.Step, env map[string]string) Grant {
 	grant := decide.Grant{
 		Assigned: env["SLURM_JOB_GPUS"],

@@ -17,7 +17,7 @@ import (
 type group struct {
 	tasks    []int
 	gpus     nvidia.GPUs
-	overlaps bool // another group has some of them
+	overlaps bool // another group has some of these GPUs
 
 	// current is the device being worked on. A call that hangs returns no error that could name it.
 	current atomic.Pointer[int]

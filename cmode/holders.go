@@ -8,7 +8,7 @@ import (
 	"gpu_cmode/internal/mps"
 )
 
-// holders is what holds on one GPU when a claim comes.
+// holders is who already holds one GPU when a new claim comes.
 type holders struct {
 	live   []claims.Claim
 	daemon *mps.Held // of the claim's job, if one has this GPU
@@ -22,13 +22,14 @@ func (h holders) keepAwakeFor(c claims.Claim) bool {
 	})
 }
 
-// admit is the rule behind promise 2. It judges a claim on all of a task's GPUs together, and with
-// an error returns the position of the GPU that it is about. With overlaps, other tasks of the
-// step have some of those GPUs, but not the same set.
+// admit returns an error if a new claim would take a running step's mode away. It judges the claim on all of a task's
+// GPUs together, and with an error returns the position of the GPU that the error is about. With overlaps, other
+// tasks of the step have some of those GPUs, but not the same set.
 //
 // An admitted claim for mps has either one daemon on all its GPUs, which it joins, or none on any.
 func admit(ours claims.Claim, gpus []holders, overlaps bool) (gpu int, err error) {
-	oneServesAll := gpus[0].daemon != nil && !slices.ContainsFunc(gpus, func(s holders) bool { return s.daemon != gpus[0].daemon })
+	hasOtherDaemon := func(gpu holders) bool { return gpu.daemon != gpus[0].daemon }
+	oneServesAll := gpus[0].daemon != nil && !slices.ContainsFunc(gpus, hasOtherDaemon)
 	if ours.MPS && overlaps && !oneServesAll {
 		return 0, mps.ErrOverlap
 	}
@@ -50,7 +51,7 @@ func admit(ours claims.Claim, gpus []holders, overlaps bool) (gpu int, err error
 
 // conflict returns why c cannot stand beside a live claim on the same GPU, or nil.
 func conflict(c, other claims.Claim, hasDaemon bool) error {
-	// A step overrides the steps around it, except a script whose daemon has yet to start.
+	// An srun overrides its job's script and the job-wide mode, except a script whose MPS daemon has yet to start.
 	overrides := other.Job == c.Job && other.Depth() < c.Depth() && (hasDaemon || !other.MPS)
 	// The job-wide mode has no task, so it can wait until the steps inside it have ended.
 	waits := other.Job == c.Job && c.IsExtern() && !other.IsExtern()
@@ -59,7 +60,8 @@ func conflict(c, other claims.Claim, hasDaemon bool) error {
 	case other.MPS && other.Job != c.Job:
 		return fmt.Errorf("the MPS daemon of %s serves it: wait for that job", other)
 	case !overrides && !waits && other.Request() != c.Request():
-		return fmt.Errorf("%s holds it in mode %s: wait for that step, or ask for the same mode", other, other.Request())
+		const advice = "wait for that step, or ask for the same mode"
+		return fmt.Errorf("%s holds it in mode %s: %s", other, other.Request(), advice)
 	}
 	return nil
 }

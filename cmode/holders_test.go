@@ -69,7 +69,7 @@ func TestWhoMayClaim(t *testing.T) {
 		"a daemon with only the first":         {nextMPS, []holders{steps, {}}, partly},
 		"a daemon with only the second":        {nextMPS, []holders{{}, steps}, partly},
 		"two daemons":                          {nextMPS, []holders{steps, another}, partly},
-		"shared, which mps would not cure":     {nextShared, []holders{steps, {}}, partly},
+		"shared, which mps would not help":     {nextShared, []holders{steps, {}}, partly},
 		"another job's daemon":                 {asks(2, 0, "mps"), []holders{live(mpsScript)}, "wait for that job"},
 
 		"mps after the script's has died":    {nextMPS, []holders{deadScripts}, ": ask for shared"},

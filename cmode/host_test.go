@@ -26,7 +26,7 @@ import (
 	"gpu_cmode/nvml/mock"
 )
 
-// host is a node in a temporary directory. It plays slurmstepd's part and the kernel's fence.
+// host is a node in a temporary directory. It plays slurmstepd's part and the kernel's device cgroup.
 type host struct {
 	t        require.TestingT
 	root     string
@@ -147,8 +147,8 @@ type step struct {
 	claims.Step
 	*host
 	locks      []*os.File
-	folder     string  // the last that a worker has made for it
-	fences     [][]int // the devices that each task may use; without them, one task has the worker's
+	directory  string  // the last that a worker has made for it
+	cgroups    [][]int // the devices that each task may use; without them, one task has the worker's
 	refuseLock error   // slurmstepd's answer to PassLock
 	serve      func(mps.Daemon) (mps.Daemon, error)
 }
@@ -159,12 +159,12 @@ func (h *host) begin(job, id uint32) *step {
 }
 
 // adopt makes a step live whose directory has its name already.
-func (h *host) adopt(job, id uint32, folder string) *step {
-	require.NoError(h.t, os.MkdirAll(h.path("steps/"+folder), 0o700))
-	lock, err := os.Open(h.path("steps/" + folder))
+func (h *host) adopt(job, id uint32, directory string) *step {
+	require.NoError(h.t, os.MkdirAll(h.path("steps/"+directory), 0o700))
+	lock, err := os.Open(h.path("steps/" + directory))
 	require.NoError(h.t, err)
 	require.NoError(h.t, unix.Flock(int(lock.Fd()), unix.LOCK_EX))
-	return &step{Step: claims.Step{Job: job, ID: id, User: "alice"}, host: h, locks: []*os.File{lock}, folder: folder}
+	return &step{Step: claims.Step{Job: job, ID: id, User: "alice"}, host: h, locks: []*os.File{lock}, directory: directory}
 }
 
 // tasks implements cmode.Tasks.
@@ -174,10 +174,10 @@ type tasks struct {
 }
 
 func (t tasks) Probe(paths []string) (answers []inventory.Answer) {
-	if t.fences == nil {
+	if t.cgroups == nil {
 		return []inventory.Answer{t.worker.Probe(paths)}
 	}
-	for _, usable := range t.fences {
+	for _, usable := range t.cgroups {
 		answers = append(answers, t.node(usable...).Probe(paths))
 	}
 	return answers
@@ -192,7 +192,7 @@ func (t tasks) PassLock(lock *os.File) error {
 	fd, err := unix.FcntlInt(lock.Fd(), unix.F_DUPFD_CLOEXEC, 0)
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.locks, t.folder = append(t.locks, os.NewFile(uintptr(fd), "lock")), filepath.Base(lock.Name())[1:]
+	t.locks, t.directory = append(t.locks, os.NewFile(uintptr(fd), "lock")), filepath.Base(lock.Name())[1:]
 	return err
 }
 
@@ -226,12 +226,12 @@ func (s *step) grant(list string, markers ...string) cmode.Grant {
 	return cmode.GrantOf(s.Step, env)
 }
 
-// ofJob is the grant of a step with no list, whose job has this one.
+// ofJob is the grant of a step to which Slurm assigned no GPU, and whose job has these.
 func ofJob(list string) cmode.Grant {
 	return cmode.Grant{OfJob: func(time.Duration) (string, error) { return list, nil }}
 }
 
-// claim is a task that is fenced to the given devices.
+// claim is a task that may open only the given devices.
 func (s *step) claim(mode nvidia.Mode, devices ...int) error {
 	list := strings.Join([]string{"0", "1", "2", "3"}[:len(devices)], ",")
 	_, err := s.ask(s.node(devices...), s.grant(list), mode)

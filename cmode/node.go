@@ -39,7 +39,9 @@ type Node struct {
 
 // NewNode returns the host whose /dev and /run are under root. Each change of a mode is
 // one call of log, possibly from several goroutines.
-func NewNode(root string, settings config.Settings, slurm slurmconf.Node, driver nvidia.Driver, log func(line string)) *Node {
+func NewNode(
+	root string, settings config.Settings, slurm slurmconf.Node, driver nvidia.Driver, log func(line string),
+) *Node {
 	if slurm.Count("shard") > 0 {
 		settings.Default = settings.DefaultWithShards()
 	}
@@ -54,14 +56,17 @@ func NewNode(root string, settings config.Settings, slurm slurmconf.Node, driver
 		lookup:   &inventory.Lookup{Driver: driver},
 	}
 	n.cards = sync.OnceValue(func() inventory.Inventory { return inventory.Read(root, slurm, n.probe) })
-	n.reconciler = &reconcile.Reconciler{Store: n.Store, Lookup: n.lookup, Cards: n.cards, Default: settings.Default, Log: log}
+	n.reconciler = &reconcile.Reconciler{
+		Store: n.Store, Lookup: n.lookup, Cards: n.cards, Default: settings.Default, Log: log,
+	}
 	n.daemons = &mps.Keeper{
-		Dir: n.Store.Dir, IsLive: n.Store.IsLive, StopLimit: n.timeouts.ofDaemonStop(), NvidiaPath: settings.NvidiaPath, Log: log,
+		Dir: n.Store.Dir, IsLive: n.Store.IsLive, StopLimit: n.timeouts.ofDaemonStop(),
+		NvidiaPath: settings.NvidiaPath, Log: log,
 	}
 	return n
 }
 
-// Inventory starts the driver first, since that may make the device files.
+// Inventory returns the node's cards. It starts the driver first, since that may make the device files.
 func (n *Node) Inventory() inventory.Inventory {
 	ctx, stop := n.timeouts.full.start()
 	defer stop()

@@ -91,7 +91,7 @@ func (m *resetting) resetToNewDefault(t *rapid.T) {
 		if job != nil {
 			running = append(running, job.id)
 			if job.idle.StricterThan(mode) {
-				job.idle = mode // a reset loosens at once
+				job.idle = mode // a reset makes a GPU less strict at once
 			}
 		}
 	}

@@ -62,7 +62,7 @@ func TestStepThatHoldsAGPUAtAResetReturnsItToItsJobsMode(t *testing.T) {
 	assert.Equal(t, "ES", h.modes())
 }
 
-func TestLaterResetReplacesWhatIsDue(t *testing.T) {
+func TestLaterResetReplacesAPendingOne(t *testing.T) {
 	for site, want := range map[config.Default]string{"shared": "SS", "previous": "SS", "prohibited": "PP"} {
 		h := switched(t, func(*host) {})
 		h.settings.Default = site
@@ -100,7 +100,7 @@ func TestResetChangesAtOnceOnlyWhatNoRunningJobCouldMiss(t *testing.T) {
 	}
 }
 
-func TestPostponedResetFollowsTheSettingsOfItsOwnMoment(t *testing.T) {
+func TestPendingResetFollowsTheSettingsOfItsOwnMoment(t *testing.T) {
 	for site, want := range map[config.Default]string{"previous": "SS", "shared": "SS", "prohibited": "PP"} {
 		h := switched(t, func(*host) {})
 		h.settings.Default = site
@@ -223,7 +223,7 @@ func TestNewJobThatCouldNotMakeThePendingResetKeepsItsMode(t *testing.T) {
 }
 
 // The files in testdata/format1-postponed are those of version 0.2.0. They never change.
-func TestPostponedChangeOfTheLastVersionIsStillMade(t *testing.T) {
+func TestPendingResetOfTheLastVersionIsStillMade(t *testing.T) {
 	for site, want := range map[string]string{"exclusive": "E", "previous": "S"} {
 		h := newHost(t, "default="+site, 0)
 		h.driver.Poke(0, nvidia.Shared)
@@ -266,19 +266,19 @@ func TestOnlyAGPUThatIsLeftTooStrictRefusesTheNextStep(t *testing.T) {
 		fault   func() error
 		refused bool
 	}{
-		"prohibited":               {"exclusive", nvidia.Prohibited, "SetMode", lost, true},
-		"exclusive, not shared":    {"shared", nvidia.Exclusive, "SetMode", lost, true},
-		"the change hangs":         {"exclusive", nvidia.Prohibited, "SetMode", hang, true},
-		"the driver will not say":  {"exclusive", nvidia.Prohibited, "Mode", lost, true},
-		"too loose":                {"exclusive", nvidia.Shared, "SetMode", lost, false},
-		"too loose, and no answer": {"exclusive", nvidia.Shared, "Mode", lost, false},
+		"prohibited":                       {"exclusive", nvidia.Prohibited, "SetMode", lost, true},
+		"exclusive, not shared":            {"shared", nvidia.Exclusive, "SetMode", lost, true},
+		"the change hangs":                 {"exclusive", nvidia.Prohibited, "SetMode", hang, true},
+		"the driver will not say":          {"exclusive", nvidia.Prohibited, "Mode", lost, true},
+		"not strict enough":                {"exclusive", nvidia.Shared, "SetMode", lost, false},
+		"not strict enough, and no answer": {"exclusive", nvidia.Shared, "Mode", lost, false},
 	} {
 		h := newHost(t, "timeout=1 default="+c.site, 0, 1)
 		dead, next := h.begin(1, 0), h.begin(2, 0)
 		require.NoError(t, dead.claim(c.left, 0))
 		dead.die()
 		h.failOn(c.failing, c.fault)
-		next.fences = [][]int{{0}, {1}}
+		next.cgroups = [][]int{{0}, {1}}
 		results := next.launch(h.node(), next.grant("0,1"), config.Request{})
 		assert.Equal(t, c.refused, results[0].Err != nil, name)
 		assert.NoError(t, results[1].Err, name)

@@ -129,7 +129,7 @@ func (m *machine) beginStep(t *rapid.T, j *job) *running {
 
 // start is a step's start on some of the job's GPUs. Without a mode, it asks for nothing.
 func (r *running) start(j *job, gpus []int, mode nvidia.Mode) error {
-	r.fences = [][]int{gpus}
+	r.cgroups = [][]int{gpus}
 	_, err := r.ask(r.worker, r.grant([]string{"0", "0,1"}[len(j.gpus)-1]), mode)
 	return err
 }
@@ -300,10 +300,10 @@ func (m *machine) repair(t *rapid.T) {
 		m.nextJobs(t)
 		record, _ := m.node().Store.Load(at[0])
 		require.True(t, record.Claims == nil || record.Failure != "", "only a failure keeps a record that a step has looked at")
-		mended := m.driver
+		repaired := m.driver
 		m.reload(func(gpus []nvidia.GPU) { gpus[at[0]].MIG = false })
 		for gpu := range gpuCount {
-			m.driver.Poke(gpu, mended.Peek(gpu))
+			m.driver.Poke(gpu, repaired.Peek(gpu))
 		}
 	}
 }

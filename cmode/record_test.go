@@ -26,7 +26,7 @@ func TestFormat1StillOpens(t *testing.T) {
 
 	gpus, err := h.statuses()
 	require.NoError(t, err)
-	assert.Equal(t, []claims.Claim{{Step: inner.Step, Dir: inner.folder, Mode: nvidia.Exclusive}, {Step: script.Step, Dir: script.folder, Mode: nvidia.Shared}}, gpus[0].Holders)
+	assert.Equal(t, []claims.Claim{{Step: inner.Step, Dir: inner.directory, Mode: nvidia.Exclusive}, {Step: script.Step, Dir: script.directory, Mode: nvidia.Shared}}, gpus[0].Holders)
 	assert.Empty(t, inner.end())
 	assert.Equal(t, "SES", h.modes())
 	assert.Empty(t, script.end())
@@ -49,7 +49,7 @@ func TestFormat1WithDefaultsAndDaemonsStillOpens(t *testing.T) {
 	gpus, err := h.statuses()
 	require.NoError(t, err)
 	assert.Equal(t, []claims.Claim{
-		{Step: owner.Step, Dir: owner.folder, Mode: nvidia.Exclusive, MPS: true}, {Step: job.Step, Dir: job.folder, Mode: nvidia.Shared, Inherited: true},
+		{Step: owner.Step, Dir: owner.directory, Mode: nvidia.Exclusive, MPS: true}, {Step: job.Step, Dir: job.directory, Mode: nvidia.Shared, Inherited: true},
 	}, gpus[0].Holders)
 	require.NotNil(t, gpus[0].MPS.Held)
 	assert.Equal(t, "/dev/shm/gpu_cmode.4213.0123456789abcdef/pipes", gpus[0].MPS.Pipes())
@@ -59,7 +59,7 @@ func TestFormat1WithDefaultsAndDaemonsStillOpens(t *testing.T) {
 	assert.Equal(t, claims.Noted{Kind: claims.DefaultNote, Request: config.Request{Mode: nvidia.Shared}, GPUs: &gpu}, noted)
 	assert.Regexp(t, `^\[the MPS daemon of job 4213 on /dev/nvidia0 has died[^]]*\]$`, owner.end(), "the sample has no process")
 	assert.Equal(t, "S", h.modes())
-	assert.NoDirExists(t, h.path("steps/"+owner.folder))
+	assert.NoDirExists(t, h.path("steps/"+owner.directory))
 }
 
 func TestUnreadableRecordIsKeptAndItsGPULeftAlone(t *testing.T) {
@@ -87,7 +87,7 @@ func TestUnreadableRecordIsKeptAndItsGPULeftAlone(t *testing.T) {
 	}
 }
 
-func TestLinkInTheStateFolderIsNotFollowed(t *testing.T) {
+func TestLinkInTheStateDirectoryIsNotFollowed(t *testing.T) {
 	for _, name := range []string{"gpu0", "gpu0.new", "gpu0.lock"} {
 		h := newHost(t, "", 0)
 		s := h.begin(1, 0)

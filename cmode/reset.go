@@ -53,7 +53,7 @@ func (n *Node) resetDevices(devices []int, running func() []uint32) (failures []
 		}
 	}
 	if len(n.Store.PendingDevices()) == 0 {
-		n.Store.ForgetKeepers()
+		n.Store.ForgetJobsAtReset()
 	}
 	return failures
 }

@@ -26,7 +26,7 @@ func TestResetGivesEachGPUItsHoldersModeOrTheDefault(t *testing.T) {
 
 		require.NoError(t, h.reset())
 		assert.Equal(t, want, h.modes(), args)
-		assert.ElementsMatch(t, []string{h.path("gpu0"), h.path("steps/" + script.folder)}, h.leftovers())
+		assert.ElementsMatch(t, []string{h.path("gpu0"), h.path("steps/" + script.directory)}, h.leftovers())
 		script.die()
 	}
 }

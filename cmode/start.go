@@ -35,34 +35,35 @@ type Tasks interface {
 type Result struct {
 	InForce bool           // the task has a GPU in the mode
 	Err     error          // the task must not run
-	Ignored error          // the task runs all the same: it has turned its job's GPUs down, or has nothing to change
+	Ignored error          // the task runs despite this error; see launch.excuse
 	Got     config.Request // with InForce
 	Paths   []string       // of its GPUs
 	Visible string         // if not empty, its CUDA_VISIBLE_DEVICES
 	Client  *mps.Client    // if it is to use a daemon
 	Notice  string         // about that daemon, for the user
 
-	isFirstHolder bool        // no other step of the job that can have a worker held all its GPUs in this mode
+	isFirstHolder bool        // no other step of the job keeps all its GPUs awake
 	daemon        *mps.Daemon // that the task's group holds
 	lacksDaemon   bool        // Err is about that daemon
 }
 
-// StartTasks is the function behind promise 1. It puts each task's GPUs into the requested mode
-// for as long as the step lives or, without a request, only repairs them. Release puts back what
-// has changed, also after an error.
+// StartTasks puts each task's GPUs into the requested mode for as long as the step lives or, without a request,
+// only repairs them. Release puts back what has changed, also after an error.
 //
 // It also reports whether this process should stay for the whole step, to keep the step's GPUs awake.
 // It should not if another step's process does that already, or if it has other jobs' GPUs open too.
-func (n *Node) StartTasks(step claims.Step, grant Grant, ask decide.Ask, tasks Tasks) (results []Result, shouldStay bool) {
+func (n *Node) StartTasks(
+	step claims.Step, grant Grant, ask decide.Ask, tasks Tasks,
+) (results []Result, shouldStay bool) {
 	l := &launch{node: n, step: step, tasks: tasks}
-	l.makesResets = !n.slurm.JobsCanShareGPUs() && !n.Store.KeepsModes(step.Job)
+	l.makesResets = !n.slurm.JobsCanShareGPUs() && !n.Store.WasRunningAtReset(step.Job)
 	l.dir = sync.OnceValues(func() (string, error) { return n.Store.BeginStep(step, tasks.PassLock) })
 
 	facts := l.gatherFacts(grant, ask)
 	limit, began := n.timeouts.ofLaunch(step), time.Now()
 	if decide.Decide(facts).NeedsJob {
 		facts.Job = &decide.Job{}
-		facts.Job.Assigned, facts.Job.Err = grant.OfJob(n.timeouts.ofQuestion(step, ask.Asks()))
+		facts.Job.Assigned, facts.Job.Err = grant.OfJob(n.timeouts.ofController(step, ask.Asks()))
 	}
 	if step.IsExtern() {
 		limit.spent = time.Since(began) // slurmstepd itself has waited for the controller
@@ -82,7 +83,7 @@ func (n *Node) StartTasks(step claims.Step, grant Grant, ask decide.Ask, tasks T
 	results = l.carryOut(ctx)
 	l.excuse(results)
 	l.offerJobsDaemon(results, grant.pipes)
-	l.keepModesIfStillPending(results, facts.Job != nil && facts.Job.Err != nil)
+	l.markIfResetIsStillPending(results, facts.Job != nil && facts.Job.Err != nil)
 	return results, !l.OpensOthers && slices.ContainsFunc(results, func(r Result) bool { return r.isFirstHolder })
 }
 
@@ -95,8 +96,8 @@ type launch struct {
 	tasks Tasks
 	dir   func() (string, error) // makes and locks the step's directory, at the first call
 
-	// makesResets is true for a job that began after the last reset, on a node where it has its GPUs alone.
-	// No job from before the reset can be using them.
+	// makesResets says that this step may make the pending resets of its GPUs. Its job began after the last gpu-cmode
+	// reset, and has its GPUs alone, so no job from before the reset can be using them.
 	makesResets bool
 }
 
@@ -112,7 +113,8 @@ func (l *launch) gatherFacts(grant Grant, ask decide.Ask) decide.Facts {
 		Err:          l.node.Store.Dir.Check(),
 	}
 	if l.step.IsExtern() {
-		facts.Ask.JobWide, facts.Ask.MPS = true, false // the job-wide mode is exclusive; the daemons come with the steps
+		// For mps, the job-wide mode is exclusive. The daemons start with the steps.
+		facts.Ask.JobWide, facts.Ask.MPS = true, false
 	}
 	for _, answer := range l.tasks.Probe(node.Files.Paths()) {
 		facts.Tasks = append(facts.Tasks, node.Files.Access(answer))
@@ -186,7 +188,7 @@ func (l *launch) repair(ctx context.Context) (tooStrict map[int]error) {
 	n := l.node
 	var attempts []attempt
 	for _, device := range slices.DeleteFunc(l.toRepair(), func(device int) bool { return !l.isOwn(device) }) {
-		// A job that keeps its modes, or that may share the GPU, can be using it in the mode that it has.
+		// A job that was running at the reset, or that may share the GPU, can be using the GPU in its present mode.
 		mayTighten := l.makesResets || !n.slurm.JobsCanShareGPUs() && n.Store.Pending(device) == nil
 		occasion := reconcile.Occasion{Resets: l.resets(device), MayTighten: func() bool { return mayTighten }}
 		attempts = append(attempts, attempt{device: device, Occasion: occasion})
@@ -196,7 +198,7 @@ func (l *launch) repair(ctx context.Context) (tooStrict map[int]error) {
 		return nil
 	}
 
-	limit := n.timeouts.end // and no longer than what is left of the launch's own
+	limit := n.timeouts.end // but no more than what is left of the launch's own time
 	limit.spent = max(limit.work-timed.Left(ctx), 0)
 	ctx, stop := limit.start()
 	defer stop()
@@ -215,17 +217,18 @@ func (l *launch) repair(ctx context.Context) (tooStrict map[int]error) {
 	return tooStrict
 }
 
-// keepModesIfStillPending is for a job that starts on a GPU whose pending reset it could not make. It is then
-// like a job from before the reset: no epilog may make that GPU stricter while it runs.
-func (l *launch) keepModesIfStillPending(results []Result, gpusAreUnknown bool) {
+// markIfResetIsStillPending is for a job that starts on a GPU whose pending reset it could not make. The job then
+// counts as one that was running at the reset: no epilog may make that GPU stricter while the job runs.
+func (l *launch) markIfResetIsStillPending(results []Result, gpusAreUnknown bool) {
 	runs := slices.ContainsFunc(results, func(r Result) bool { return r.Err == nil })
 	mayBeOwn := func(device int) bool { return gpusAreUnknown || l.isOwn(device) }
 	if l.makesResets && runs && !l.JobWide && slices.ContainsFunc(l.node.Store.PendingDevices(), mayBeOwn) {
-		_ = l.node.Store.KeepModes(l.step.Job) // a step with no request must not fail for a full /run
+		_ = l.node.Store.MarkRunningAtReset(l.step.Job) // a step with no request must not fail for a full /run
 	}
 }
 
-// excuse lets those tasks run that do not depend on their claim.
+// excuse lets a task run despite an error in two cases. Either its step has turned the job's GPUs down, as with
+// --gres=none, or it only takes the job's mode, which another step of the job has set already.
 func (l *launch) excuse(results []Result) {
 	takesJobsMode := !l.JobWide && (l.Source == decide.FromJob || l.Source == decide.FromPartition)
 	for i, r := range results {

@@ -29,8 +29,8 @@ type Status struct {
 	MPS   mps.Status
 }
 
-// CheckState returns an error if anyone but root could have written the claims, if there is no
-// room for another, or if an MPS daemon's record cannot be read. Status reports a GPU's.
+// CheckState returns an error if anyone but root could have written the claims, if /run has no room for another claim,
+// or if an MPS daemon's record cannot be read. Status reports a GPU's record that cannot be read.
 func (n *Node) CheckState() error {
 	dir := n.Store.Dir
 	if err := dir.Check(); err != nil {
@@ -85,14 +85,15 @@ func (n *Node) faultsOfList(node inventory.Inventory) (faults []error) {
 	devices, _ := n.Store.Recorded()
 	for _, device := range devices {
 		if _, found := node.GPUs.Find(device); !found {
-			faults = append(faults, fmt.Errorf("%s has a record, but %w: repair the GPU or, if it is gone for good, remove %s",
-				nvidia.Path(device), nvidia.ErrNoSuchGPU, n.Store.RecordPath(device)))
+			const format = "%s has a record, but %w: repair the GPU or, if it is gone for good, remove %s"
+			path := n.Store.RecordPath(device)
+			faults = append(faults, fmt.Errorf(format, nvidia.Path(device), nvidia.ErrNoSuchGPU, path))
 		}
 	}
 	return faults
 }
 
-// status meets what a launch would: the GPU's lock, its record, the driver and its daemons.
+// status looks at all that a launch would need: the GPU's lock, its record, the driver and its MPS daemon.
 func (n *Node) status(card nvidia.GPU) Status {
 	unlock, err := n.Store.LockToRead(card.Device)
 	if err != nil {
@@ -132,7 +133,8 @@ func (n *Node) recordedStatus(card nvidia.GPU) Status {
 		s.Expected = cmp.Or(claims.ModeOf(live), record.Restore, s.Idle)
 	}
 	if record.Failure != "" && err == nil {
-		err = fmt.Errorf("the driver did not accept the last change of its mode (%s): once the card works, run gpu-cmode reset", record.Failure)
+		const advice = "once the card works, run gpu-cmode reset"
+		err = fmt.Errorf("the driver did not accept the last change of its mode (%s): %s", record.Failure, advice)
 	}
 	for _, c := range live {
 		err = cmp.Or(err, n.daemons.CheckRecords(c.Dir))

@@ -15,25 +15,26 @@ import (
 type limit struct {
 	work  time.Duration
 	grace time.Duration // the hook waits this much longer, so that the worker can report its own timeout
-	spent time.Duration // of work, before it starts
+	spent time.Duration // how much of work is used up already
 }
 
-// repairsQuestion is how long a step with no request waits for the controller to name its job's GPUs.
-const repairsQuestion = 2 * time.Second
+// controllerTimeoutForRepair is how long a step with no request waits for the controller to name its job's GPUs.
+const controllerTimeoutForRepair = 2 * time.Second
 
-// EarlyQuestion is the most time for the controller while a hook has had no deadline from its worker. It is below FIRST_WAIT_MS in spank/plugin.h.
-const EarlyQuestion = 25 * time.Second
+// EarlyControllerTimeout is the most time for the controller while the worker has not told its hook a deadline.
+// The hook gives up after FIRST_WAIT_MS in spank/plugin.h, so this must be less.
+const EarlyControllerTimeout = 25 * time.Second
 
 // timeouts has every time limit of the work with GPUs.
 type timeouts struct {
-	full       limit // where Slurm sets none
-	end        limit // in slurmstepd, which no cancel can interrupt
+	full       limit // the site's timeout=
+	end        limit // for a wait inside slurmstepd, which no cancel can interrupt
 	epilog     limit
 	controller time.Duration // for it to name a job's GPUs
 }
 
-// timeoutsFor shortens the site's timeout where Slurm would drain the node for it. Two waits can
-// follow each other: a job-wide claim and its undoing. So each gets two fifths of Slurm's limit.
+// timeoutsFor shortens the site's timeout where Slurm would drain the node for so long a wait. Two waits can follow
+// each other: to set the job-wide mode, and to undo it. So each gets two fifths of Slurm's limit.
 func timeoutsFor(timeout time.Duration, slurm slurmconf.Node) timeouts {
 	full := limit{work: timeout, grace: 3 * time.Second}
 	capped := func(slurms time.Duration) limit {
@@ -54,13 +55,13 @@ func (l timeouts) ofLaunch(step claims.Step) limit {
 	return l.full
 }
 
-// ofQuestion is the time in which the controller must name a job's GPUs.
-func (l timeouts) ofQuestion(step claims.Step, asks bool) time.Duration {
+// ofController is the time in which the controller must name a job's GPUs.
+func (l timeouts) ofController(step claims.Step, asks bool) time.Duration {
 	switch {
 	case !asks:
-		return repairsQuestion
+		return controllerTimeoutForRepair
 	case step.IsExtern():
-		return min(l.controller, l.end.work/2, EarlyQuestion)
+		return min(l.controller, l.end.work/2, EarlyControllerTimeout)
 	}
 	return l.controller
 }

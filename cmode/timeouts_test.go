@@ -20,10 +20,10 @@ func TestOnlyAStepWithTasksGetsTheWholeTimeout(t *testing.T) {
 
 func TestControllerGetsTwoOfSqueuesWaitsUnlessSlurmstepdItselfWaits(t *testing.T) {
 	usual := timeoutsFor(30*time.Second, slurmconf.Node{StepLimit: time.Minute, MessageTimeout: 10 * time.Second})
-	assert.Equal(t, 25*time.Second, usual.ofQuestion(claims.Step{}, true))
-	assert.Equal(t, 12*time.Second, usual.ofQuestion(claims.Step{ID: claims.ExternStep}, true))
+	assert.Equal(t, 25*time.Second, usual.ofController(claims.Step{}, true))
+	assert.Equal(t, 12*time.Second, usual.ofController(claims.Step{ID: claims.ExternStep}, true))
 
 	patient := timeoutsFor(time.Hour, slurmconf.Node{StepLimit: time.Hour, MessageTimeout: time.Minute})
-	assert.Equal(t, 125*time.Second, patient.ofQuestion(claims.Step{}, true))
-	assert.Equal(t, EarlyQuestion, patient.ofQuestion(claims.Step{ID: claims.ExternStep}, true))
+	assert.Equal(t, 125*time.Second, patient.ofController(claims.Step{}, true))
+	assert.Equal(t, EarlyControllerTimeout, patient.ofController(claims.Step{ID: claims.ExternStep}, true))
 }

@@ -66,16 +66,17 @@ func limitOpenFiles() error {
 	return unix.Setrlimit(unix.RLIMIT_NOFILE, &limit)
 }
 
-// open comes before go-nvml's Init, which drops the loader's words. The loader then gives
-// go-nvml this same library, by its name.
+// open loads the library before go-nvml's Init does, since Init would drop the loader's error
+// message. The loader then gives go-nvml this same library.
 func (d *Driver) open() error {
-	path, err := trusted.Find(d.Folders, library)
+	path, err := trusted.Find(d.Directories, library)
 	if err != nil {
 		return err
 	}
 	file := dl.New(cmp.Or(path, library), dl.RTLD_LAZY|dl.RTLD_GLOBAL)
 	if err := file.Open(); err != nil {
-		return fmt.Errorf("%w: %w; if it is installed elsewhere, give its directory as nvidia_path= in plugstack.conf", ErrNoDriver, err)
+		const advice = "if it is installed elsewhere, give its directory as nvidia_path= in plugstack.conf"
+		return fmt.Errorf("%w: %w; %s", ErrNoDriver, err, advice)
 	}
 	d.lib, d.lookup = nv.New(), file.Lookup
 	for _, symbol := range required {

@@ -21,7 +21,7 @@ var modes = map[nvidia.Mode]nv.ComputeMode{
 // Driver is the host's NVIDIA driver. Its zero value is ready: NVML starts at the first
 // call, and ends with the process.
 type Driver struct {
-	Folders []string // to look for the library in, before the system's
+	Directories []string // to look for the library in, before the system's
 
 	once    sync.Once
 	err     error        // why NVML has not started
@@ -46,7 +46,7 @@ func (d *Driver) Describe(index int) (gpu nvidia.GPU, err error) {
 	}
 	device, ret := d.lib.DeviceGetHandleByIndex(index)
 	if ret == nv.ERROR_NO_PERMISSION {
-		return gpu, nvidia.ErrFenced
+		return gpu, nvidia.ErrDenied
 	} else if ret != nv.SUCCESS {
 		return gpu, failure("nvmlDeviceGetHandleByIndex", ret)
 	}
@@ -71,7 +71,8 @@ func (d *Driver) Describe(index int) (gpu nvidia.GPU, err error) {
 	return gpu, nil
 }
 
-// with calls work for a GPU that Describe has returned. NVML's own lookup by UUID may wake every GPU, and fails if any is lost.
+// with calls work for a GPU that Describe has returned. NVML's own lookup by UUID
+// may wake every GPU, and fails if any GPU is lost.
 func (d *Driver) with(uuid string, work func(nv.Device) error) error {
 	device, ok := d.handles.Load(uuid)
 	if !ok {
@@ -122,8 +123,8 @@ type notAllowed struct{ error }
 
 func (e notAllowed) Unwrap() []error { return []error{e.error, nvidia.ErrNotAllowed} }
 
-// inUserNamespace reports whether this is not the machine's first, in which alone the driver
-// takes root for root. The kernel has a fixed number for that one.
+// inUserNamespace reports whether this process is outside the machine's first user namespace. The driver lets root
+// set a mode only in that first one, for which the kernel has a fixed number.
 func inUserNamespace() bool {
 	name, err := os.Readlink("/proc/self/ns/user")
 	return err == nil && name != "user:[4026531837]"

@@ -27,7 +27,7 @@ func card(minor int) *nvmock.Device {
 	}
 }
 
-// driverWith returns a Driver whose library is open. A nil card is fenced off.
+// driverWith returns a Driver whose library is open. A nil card is denied by the device cgroup.
 func driverWith(cards ...*nvmock.Device) (*Driver, *nvmock.Interface) {
 	lib := &nvmock.Interface{
 		InitFunc:           func() nv.Return { return nv.SUCCESS },
@@ -96,10 +96,10 @@ func TestEachModeHasNVIDIAsNumber(t *testing.T) {
 	assert.ErrorIs(t, d.SetMode("GPU-1", nvidia.Shared), nv.ERROR_NOT_SUPPORTED)
 }
 
-func TestFencedGPUAndMissingDriverAreToldFromOtherFaults(t *testing.T) {
+func TestDeniedGPUAndMissingDriverAreToldFromOtherFaults(t *testing.T) {
 	d, _ := driverWith(nil)
 	_, err := d.Describe(0)
-	assert.ErrorIs(t, err, nvidia.ErrFenced)
+	assert.ErrorIs(t, err, nvidia.ErrDenied)
 	assert.EqualError(t, d.SetMode("GPU-0", nvidia.Shared), "the driver lists no such GPU")
 
 	for ret, isMissing := range map[nv.Return]bool{nv.ERROR_DRIVER_NOT_LOADED: true, nv.ERROR_UNKNOWN: false} {

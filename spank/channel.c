@@ -17,7 +17,10 @@ static int64_t now_us(void)
 	return (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000;
 }
 
-/* Every wait of the plugin. A short poll() that took a second was suspended, and does not count. */
+/*
+ * All waits for a socket go through here. If a poll() of 250 ms has taken a second, Slurm had suspended this
+ * process, and that time does not count.
+ */
 bool wait_for(int fd, short events, int *ms_left)
 {
 	struct pollfd wanted = {.fd = fd, .events = events};

@@ -1,4 +1,4 @@
-/* The option's text in --help. It reads plugstack.conf loosely: the worker alone judges a request. */
+/* The option's text in --help. It does not validate the plugin's arguments: only the worker judges a request. */
 #include "plugin.h"
 
 /* Returns what follows a key, such as "default=", in one argument, or NULL. */
@@ -36,7 +36,7 @@ static bool any_node_allows(struct hook h, const char *mode)
 	return lists_mode(site_value(h, "allow=") ?: "shared,exclusive,prohibited", mode);
 }
 
-static bool any_node_is_kept_out(struct hook h)
+static bool any_node_allows_no_mode(struct hook h)
 {
 	for (int i = 0; i < h.ac; i++)
 		if (lists_nothing(value_of(h.av[i], "node_allow=")))
@@ -60,7 +60,7 @@ static const char *default_words(struct hook h)
 {
 	const char *site = site_value(h, "default=");
 
-	if (site_value(h, "node_default=") || site_value(h, "partition_default=") || any_node_is_kept_out(h))
+	if (site_value(h, "node_default=") || site_value(h, "partition_default=") || any_node_allows_no_mode(h))
 		return "depends on where the job runs";
 	if (lists_mode(site, "shared"))
 		return "is shared";

@@ -13,7 +13,7 @@ static bool on_submit_host(void)
 	return spank_context() == S_CTX_LOCAL || spank_context() == S_CTX_ALLOCATOR;
 }
 
-/* With no verdict, as under a low "ulimit -v", a submit host leaves the request to the node. */
+/* If the worker cannot run, as under a low "ulimit -v", a submit host lets the job pass. The node judges it. */
 static bool worker_refuses(struct hook h, const char *verb)
 {
 	struct reply reply = {.ms_left = FIRST_WAIT_MS};
@@ -87,8 +87,8 @@ int slurm_spank_job_prolog(spank_t sp, int ac, char **av)
 
 int slurm_spank_job_epilog(spank_t sp, int ac, char **av)
 {
-	bool work = has_note(HOOK, "job") || has_note(HOOK, "default") || has_note(HOOK, "gpus") || has_note(HOOK, "keep") ||
-		    any_step_ended();
+	bool noted = has_note(HOOK, "job") || has_note(HOOK, "default") || has_note(HOOK, "gpus");
+	bool work = noted || has_note(HOOK, "keep") || any_step_ended();
 
 	return work && worker_refuses(HOOK, "epilog") ? -1 : 0;
 }

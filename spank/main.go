@@ -31,7 +31,8 @@ func runWorker(argc C.int, argv **C.char) {
 		fmt.Println("gpu_cmode", version)
 		return
 	}
-	worker.Serve(words, hooks, "", func(site config.Settings) nvidia.Driver { return &nvml.Driver{Folders: site.NvidiaPath} })
+	driver := func(site config.Settings) nvidia.Driver { return &nvml.Driver{Directories: site.NvidiaPath} }
+	worker.Serve(words, hooks, "", driver)
 }
 
 func main() {}

@@ -1,4 +1,7 @@
-/* What the plugin's C files share. They run inside Slurm's processes, and never call Go. */
+/*
+ * What the plugin's C files share. They run inside Slurm's processes, and never call Go. A hook is a function that
+ * Slurm calls. A worker is this same library, which a hook runs as a separate program to do the work in Go.
+ */
 #ifndef GPU_CMODE_PLUGIN_H
 #define GPU_CMODE_PLUGIN_H
 
@@ -20,6 +23,7 @@
 #define BATCH_STEP 0xfffffffbu
 #define EXTERN_STEP 0xfffffffcu
 #define WORKER_FD 3
+#define HELPER_VERB "child" /* the protocol's word for the helper, a worker that starts an MPS daemon */
 #define MAX_VALUE 1024 /* bytes of a variable that reach the worker */
 #define MAX_HELP 160
 #define MAX_LINE 16384
@@ -38,8 +42,11 @@ struct reply {
 	enum { NO_VERDICT, VERDICT_OK, VERDICT_FAIL } verdict;
 	int ms_left;
 	bool deadline_is_final;
-	bool wants_child; /* it needs a process in this task's cgroups */
-	/* In a task: how many lines all the step's tasks have got, now and when its time last ran out. */
+	bool wants_helper; /* the worker needs a helper, which only this task can start */
+	/*
+	 * For a task that waits: how many lines all the step's tasks have got so far, and how many they had got when
+	 * this task's time last ran out.
+	 */
 	_Atomic unsigned *lines;
 	unsigned lines_before;
 };
@@ -50,7 +57,7 @@ bool wait_for(int fd, short events, int *ms_left);
 bool send_line(int to, const char *line, int fd, int *ms_left);
 ssize_t receive_line(int from, char line[MAX_LINE], int *fd, int flags);
 
-/* daemon.c */
+/* helper.c */
 void note_cwd_of_tasks(void);
 void describe_task(FILE *words, struct hook h);
 
@@ -96,10 +103,10 @@ bool wait_until_placed(int gate);
 void let_signals_act(void);
 void put_signals_back(void);
 
-/* state.c */
+/* rundir.c */
 bool has_note(struct hook h, const char *kind);
 void remove_notes(struct hook h);
-bool change_is_due(struct hook h);
+bool may_make_pending_reset(struct hook h);
 bool job_has_daemon(struct hook h);
 bool any_step_ended(void);
 bool may_open_a_gpu(void);

@@ -1,4 +1,4 @@
-/* Keeps the Go runtime asleep when the library is loaded. start.c wakes it. */
+/* Keeps the Go runtime asleep when the library is loaded. workermain.c wakes it. */
 SECTIONS {
 	.go_ctor : {
 		HIDDEN(go_ctor = .);

@@ -1,9 +1,12 @@
-/* Does what the lines of a worker's reply say. docs/design.md lists them. */
+/* Carries out the lines of a worker's reply, such as "set NAME=VALUE" or "log TEXT". */
 #include "plugin.h"
 
 static char *gpu_names;
 
-/* "/dev/nvidia0 /dev/nvidia1" gets "0 1 ": the errno for each. access() does not wake a GPU. */
+/*
+ * Tells the worker which files this process may open. For "/dev/nvidia0 /dev/nvidia1", the answer "0 1 " is the
+ * errno of each. Unlike open(), access() does not wake a GPU.
+ */
 static void probe(int worker, char *paths, struct reply *reply)
 {
 	char answer[MAX_LINE] = "";
@@ -19,7 +22,7 @@ void apply_reply(struct hook h, int from, char *line, struct reply *reply)
 	char *text = strsep(&line, "\n");
 	const char *kind = strsep(&text, " ");
 
-	reply->wants_child = !strcmp(kind, "child");
+	reply->wants_helper = !strcmp(kind, HELPER_VERB);
 	if (!text) {
 		if (!strcmp(kind, "ok"))
 			reply->verdict = VERDICT_OK;
@@ -63,13 +66,14 @@ static int count_commas(const char *text)
 }
 
 /*
- * Slurm sets a task's CUDA_VISIBLE_DEVICES after the worker has spoken. Given the line
- * "gpus 0,1 2 A 3 B", this turns Slurm's "3" into "B". A value that names both GPUs, or neither, becomes "0,1".
+ * Rewrites CUDA_VISIBLE_DEVICES, which Slurm sets only after the worker has replied. Given the worker's line "gpus
+ * 0,1 2 A 3 B", Slurm's value "3" becomes "B". A value that names both GPUs, or neither, becomes "0,1".
  */
 void name_gpus(struct hook h)
 {
 	char slurms[MAX_VALUE + 1], list[MAX_VALUE + 3], entry[128], named[MAX_LINE] = "";
 	const char *all = strsep(&gpu_names, " "), *key, *name;
+	bool names_only_some;
 
 	if (!all)
 		return;
@@ -80,5 +84,6 @@ void name_gpus(struct hook h)
 		if (strstr(list, entry))
 			strcat(strcat(named, ","), name); /* shorter than the line that it is from */
 	}
-	spank_setenv(h.sp, "CUDA_VISIBLE_DEVICES", *named && count_commas(named + 1) < count_commas(all) ? named + 1 : all, 1);
+	names_only_some = *named && count_commas(named + 1) < count_commas(all);
+	spank_setenv(h.sp, "CUDA_VISIBLE_DEVICES", names_only_some ? named + 1 : all, 1);
 }

@@ -8,7 +8,7 @@
 #define RESULT_VAR "SLURM_STEP_GPU_CMODE"
 #define NO_ELEMENT 0xfffffffeu /* Slurm's NO_VAL */
 
-/* Any of these is a request. spank/internal/worker/routes.go knows which one counts. */
+/* Each of these variables can carry a request. spank/internal/worker/variables.go decides which one counts. */
 static const char *const submit_vars[] = {REQUEST_VAR, NULL};
 static const char *const step_vars[] = {
 	REQUEST_VAR, "SLURM_SPANK_GPU_CMODE", "SLURM_SPANK_" OPTION_VAR, LUA_VAR, "SLURM_SPANK_" LUA_VAR, NULL,
@@ -26,8 +26,8 @@ static char option[MAX_VALUE + 1], lua_option[MAX_VALUE + 1];
 static char earlier[MAX_VALUE + 1]; /* the request of a heterogeneous job's previous component */
 static char outer[MAX_VALUE + 1];   /* the mode of the script or task that has started this step */
 
-static const char *variable;	    /* SBATCH_GPU_CMODE or SALLOC_GPU_CMODE, if the request has come from there */
-static const char *script;
+static const char *variable; /* SBATCH_GPU_CMODE or SALLOC_GPU_CMODE, if the request has come from there */
+static const char *script;   /* the path of a batch script that may have the option */
 
 /* A site may have moved the program aside for a wrapper, as to "sbatch.real". */
 static bool is_program(const char *name)
@@ -99,7 +99,7 @@ void keep_lua_option(struct hook h)
 	job_var(h, LUA_VAR, lua_option);
 }
 
-/* A task must not inherit the mode that another step was told, but the worker needs to know it. */
+/* SLURM_STEP_GPU_CMODE tells a task its own mode, so an inherited value must go. The worker needs that value. */
 void keep_outer_mode(struct hook h)
 {
 	job_var(h, RESULT_VAR, outer);
@@ -115,7 +115,10 @@ void pass_request_on(struct hook h)
 		spank_job_control_unsetenv(h.sp, OPTION_VAR);
 	}
 	later_component = true;
-	/* On the node, Slurm calls no option callback for a batch script. This mark tells the node that sbatch had the option. */
+	/*
+	 * On the node, Slurm calls no option callback for a batch script. This mark tells the node that sbatch had the
+	 * option.
+	 */
 	if (option_given && is_program("sbatch"))
 		spank_job_control_setenv(h.sp, OPTION_MARK, "1", 1);
 	/* The prolog gets this as SPANK_GPU_CMODE. The request of an srun is not the job's, so it has another name. */
@@ -165,7 +168,7 @@ static bool lists_name(const char *argument, const char *name)
 	return false;
 }
 
-/* In a numbered step the variable can be a list, or whatever the user has exported. */
+/* In an srun's step, SLURM_JOB_PARTITION can be a list of partitions, or whatever the user has exported. */
 bool names_partition_with_default(struct hook h)
 {
 	static const char key[] = "partition_default=";

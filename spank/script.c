@@ -1,4 +1,7 @@
-/* Sees whether a batch script may have the option, since PySlurm and slurmrestd drop it. The worker reads it. */
+/*
+ * Sees whether a batch script may have "#SBATCH --gpu_cmode", which PySlurm and slurmrestd drop. If so, the worker
+ * reads the script properly.
+ */
 #include "plugin.h"
 
 #include <sys/stat.h>
@@ -10,7 +13,7 @@ static bool starts_with(const char *text, const char *start)
 	return !strncmp(text, start, strlen(start));
 }
 
-/* sbatch stops at the first command, and takes the start of an option's name for all of it. */
+/* sbatch stops at the first command, and accepts a shortened option such as --gpu_c. */
 static bool names_option(char *text)
 {
 	for (char *line; (line = strsep(&text, "\n"));) {

@@ -1,8 +1,9 @@
 /*
- * A step's life in slurmstepd and in its tasks. Under contain_spank some hooks run in a
- * child that shares our memory, but has copies of our descriptors. So slurmstepd keeps
- * only those that it opens at the start. Two others wait unread inside the channel, where any
- * hook can take them out: first the worker's end of the channel, and later the step's lock.
+ * A step's life in slurmstepd and in its tasks. The channel is a socket from them to the step's worker. Under
+ * contain_spank, some hooks run in a child of slurmstepd that shares its memory, but has copies of its descriptors.
+ * So slurmstepd can keep only descriptors that it opens at the start. Two others wait in unread messages of the
+ * channel, where any hook can take them out: first the worker's end of the channel, and later the lock that shows
+ * the step to be running.
  */
 #include "plugin.h"
 
@@ -13,8 +14,8 @@
 
 static struct {
 	bool active, is_extern;
-	bool asked; /* else the worker only tidies up or names a daemon, and a task can run without it */
-	bool needs_worker; /* else it needs one only if it can open a GPU, which may wait for a repair */
+	bool asked; /* it has a request. Without one, a task may run even if the worker fails. */
+	bool needs_worker; /* if false, it needs one only if it can open a GPU, for a repair */
 	int channel;
 	int gate[2]; /* see wait_until_placed() */
 	void *lines; /* memory that the tasks share; see wait_for_line() */
@@ -31,7 +32,7 @@ static bool has_var(struct hook h, const char *name)
 	return job_var(h, name, value);
 }
 
-static bool has_list(struct hook h, uint32_t id)
+static bool has_assigned_gpus(struct hook h, uint32_t id)
 {
 	return has_var(h, id == BATCH_STEP || id == INTERACTIVE_STEP ? "SLURM_JOB_GPUS" : "SLURM_STEP_GPUS");
 }
@@ -39,7 +40,9 @@ static bool has_list(struct hook h, uint32_t id)
 /* Slurm can skip a requeued job's prolog, which then leaves no note. The worker checks the partition. */
 static bool may_have_missed_default(struct hook h, uint32_t id)
 {
-	return (id == BATCH_STEP ? has_list(h, id) : has_var(h, "SLURM_RESTART_COUNT")) && names_partition_with_default(h);
+	bool may_be_requeued = id == BATCH_STEP ? has_assigned_gpus(h, id) : has_var(h, "SLURM_RESTART_COUNT");
+
+	return may_be_requeued && names_partition_with_default(h);
 }
 
 static bool inherits_our_daemon(struct hook h)
@@ -82,15 +85,15 @@ void step_begin(struct hook h)
 		step.asked = has_request_in_script(h);
 	if (!step.asked)
 		step.asked = has_note(h, "job") || has_note(h, "default") || may_have_missed_default(h, id);
-	step.needs_worker = step.asked || inherits_our_daemon(h) || (has_list(h, id) && job_has_daemon(h));
-	step.active = step.needs_worker || any_step_ended() || change_is_due(h);
+	step.needs_worker = step.asked || inherits_our_daemon(h) || (has_assigned_gpus(h, id) && job_has_daemon(h));
+	step.active = step.needs_worker || any_step_ended() || may_make_pending_reset(h);
 	if (step.active)
 		open_sockets();
 	if (step.asked && has_var(h, "CUDA_MPS_LOG_DIRECTORY"))
 		note_cwd_of_tasks();
 }
 
-/* With no worker, the channel closes, and the tasks of a step that has not asked run. */
+/* If no worker starts, the channel closes. The tasks of a step with no request then run. */
 static void start_step_worker(struct hook h)
 {
 	struct reply reply = {.ms_left = FIRST_WAIT_MS};
@@ -100,11 +103,11 @@ static void start_step_worker(struct hook h)
 	if (receive_line(step.channel, line, &end, 0) > 0) {
 		step.worker = step.needs_worker || may_open_a_gpu() ? start_worker(h, "step", end) : -1;
 		close(end);
-		reap_worker(step.worker, &reply); /* it forks, and its first process ends at once; see start.c */
+		reap_worker(step.worker, &reply); /* the worker forks, and its first process ends at once */
 	}
 }
 
-/* The worker ends by itself when these processes have, since no hook may come to tell it. */
+/* Tells the worker a task's process id. The worker ends when all tasks have, even if no hook comes to tell it. */
 static void name_process(int task, pid_t pid)
 {
 	char line[64];
@@ -125,7 +128,7 @@ static bool claim(struct hook h, int task, struct reply *reply)
 	return reply->verdict == VERDICT_OK || (reply->verdict == NO_VERDICT && !step.asked);
 }
 
-/* The extern step has no task that could ask, so slurmstepd asks. The worker ends after its answer. */
+/* Sets the job-wide mode. The extern step has no task that could ask for it, so slurmstepd asks. */
 static void claim_for_job(struct hook h)
 {
 	struct reply reply = {.ms_left = FIRST_WAIT_MS};
@@ -151,13 +154,13 @@ void step_task_placed(struct hook h)
 			claim_for_job(h);
 		return;
 	}
-	/* Not earlier: only now is slurmstepd kept away from other jobs' GPUs. */
+	/* The worker must not start earlier: only now does the device cgroup keep it from other jobs' GPUs. */
 	if (!step.worker)
 		start_step_worker(h);
 	spank_get_item(h.sp, S_TASK_ID, &task);
 	spank_get_item(h.sp, S_TASK_PID, &pid);
 	name_process(task, pid);
-	/* Slurm places the tasks in order. Until then, they can use GPUs that are not their own. */
+	/* Slurm puts the tasks into their cgroups in order. Until then, a task can open GPUs that are not its own. */
 	if ((uint32_t)task + 1 == step.tasks) {
 		send_line(step.channel, "placed", -1, &ms_left);
 		send_line(step.gate[1], "placed", -1, &ms_left);
@@ -194,7 +197,7 @@ void step_task_exited(struct hook h)
 		return;
 	step.last_exited = task;
 	snprintf(line, sizeof(line), "exited %d", task);
-	/* Not left to the exit hook, which may run after srun has returned. */
+	/* The release is not left to the exit hook, which may run after srun has returned. */
 	if (++step.exited == step.tasks)
 		step_release(h);
 	else
@@ -202,8 +205,8 @@ void step_task_exited(struct hook h)
 }
 
 /*
- * The lock comes with the line "deadline MS", for all tries to release it together.
- * Any other line is for the log, from a worker that has ended by itself.
+ * Looks whether the step's lock waits in the channel, which means that the worker may have changed a GPU. The lock
+ * comes with the line "deadline MS", the time for all tries of the release together. Any other line is for the log.
  */
 static bool holds_lock(struct hook h)
 {
@@ -233,7 +236,7 @@ void step_release(struct hook h)
 	if (step.worker > 0)
 		ask_worker(h, step.channel, "release", reply);
 	reap_worker(step.worker, reply);
-	/* The worker may have ended, and Slurm's SIGKILL for the step can hit any. Another then works from the records. */
+	/* The step's worker may have ended, or been killed with the step. A new worker then works from the records. */
 	if (holds_lock(h)) {
 		for (int i = 0; i < RELEASE_TRIES && reply->verdict == NO_VERDICT && reply->ms_left > 0; i++)
 			run_worker(h, "release", reply);

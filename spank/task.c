@@ -15,7 +15,7 @@
 
 #define LOOK_EVERY_MS 250
 
-/* slurmstepd keeps its end of any other pipe that we have inherited, such as another plugin's. */
+/* A task may inherit other pipes, such as another plugin's. slurmstepd still has those under the same number. */
 static bool slurmstepd_lacks(int fd, const struct stat *ours)
 {
 	char path[64];
@@ -69,7 +69,7 @@ bool wait_until_placed(int gate)
 	return receive_line(gate, line, NULL, MSG_PEEK) > 0;
 }
 
-/* Slurm blocks or catches these until the program starts, and forgets those that came: scancel's too. */
+/* Slurm blocks or catches these signals until the program starts, and then forgets them, even those from scancel. */
 static const int ending_signals[] = {SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGPIPE, SIGALRM, SIGTERM, SIGPROF};
 
 #define ENDING_SIGNALS (sizeof(ending_signals) / sizeof(*ending_signals))

@@ -51,7 +51,7 @@ pid_t start_worker(struct hook h, const char *verb, int fd)
 	if (out) {
 		fprintf(out, "%s%c%s%c%s%chook=2%c", loader.dli_fname, 0, plugin.dli_fname, 0, verb, 0, 0);
 		describe(out, h);
-		if (!strcmp(verb, "child"))
+		if (!strcmp(verb, HELPER_VERB))
 			describe_task(out, h);
 		if (!(ferror(out) | fclose(out)))
 			err = spawn(&pid, words, size, fd);
@@ -73,7 +73,10 @@ void reap_worker(pid_t pid, struct reply *reply)
 		kill(-pid, SIGKILL); /* its process group, since a step's worker forks */
 }
 
-/* The worker answers the tasks in turn. However slow it is, a task waits for its turn while the others get theirs. */
+/*
+ * The worker answers the tasks one after another. A task waits past its deadline while other tasks still get
+ * answers.
+ */
 static bool wait_for_line(int fd, struct reply *reply)
 {
 	while (!wait_for(fd, POLLIN, &reply->ms_left)) {
@@ -94,8 +97,8 @@ static void listen_to(struct hook h, int fd, struct reply *reply)
 		if (reply->lines)
 			++*reply->lines;
 		apply_reply(h, fd, line, reply);
-		if (reply->wants_child) {
-			reap_worker(start_worker(h, "child", fd), reply);
+		if (reply->wants_helper) {
+			reap_worker(start_worker(h, HELPER_VERB, fd), reply);
 			send_line(fd, "done", -1, &reply->ms_left);
 		}
 	}

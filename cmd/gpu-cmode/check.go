@@ -106,7 +106,8 @@ func findFaults(o options) []error {
 func (c *checker) checkSrunStarts() {
 	var exit *exec.ExitError
 	if _, err := ask("srun", "--help"); errors.As(err, &exit) && exit.Exited() {
-		c.siteFault("srun --help exits with status %d, so every srun fails: run it to see why, and correct the required line of %s that cannot load", exit.ExitCode(), c.path)
+		c.siteFault("srun --help exits with status %d, so every srun fails: "+
+			"run it to see why, and correct the required line of %s that cannot load", exit.ExitCode(), c.path)
 	}
 }
 
@@ -166,22 +167,27 @@ func (c *checker) checkStack() config.Settings {
 		}
 	}
 	if c.ours[0].Cut {
-		c.siteFault("%s: Slurm cuts the plugin's arguments after %d bytes: shorten the line, for example with ranges of nodes", c.ours[0].Where(), slurmconf.MaxLine)
+		c.siteFault("%s: Slurm cuts the plugin's arguments after %d bytes: "+
+			"shorten the line, for example with ranges of nodes", c.ours[0].Where(), slurmconf.MaxLine)
 	}
 	c.warnOfNames(c.ours[0].Args)
-	if len(c.ours) > 1 && followLinks(c.ours[0].File) == followLinks(c.ours[1].File) && c.ours[0].Line == c.ours[1].Line {
+	isSameLine := func(a, b slurmconf.Plugin) bool {
+		return followLinks(a.File) == followLinks(b.File) && a.Line == b.Line
+	}
+	if len(c.ours) > 1 && isSameLine(c.ours[0], c.ours[1]) {
 		c.siteFault("the plugin is listed twice, since %s is included twice: include it once", c.ours[0].File)
 	} else if len(c.ours) > 1 {
 		c.siteFault("the plugin is listed twice, at %s and %s: keep one", c.ours[0].Where(), c.ours[1].Where())
 	}
 	if !c.ours[0].Required {
-		warn("%s: under optional, a node that lacks the plugin's file ignores requests in silence, and drain=yes has no effect: use required", c.ours[0].Where())
+		warn("%s: under optional, a node that lacks the plugin's file ignores requests in silence, "+
+			"and drain=yes has no effect: use required", c.ours[0].Where())
 	}
 	c.checkNoLua()
 	return settings
 }
 
-// checkUsersCanRead is for a file that every user's srun opens. A site may go by the file's group.
+// checkUsersCanRead is for a file that every user's srun opens. It is enough if the file's group may read it.
 func (c *checker) checkUsersCanRead(path string) {
 	if info, err := os.Stat(path); err == nil && info.Mode().Perm()&0o044 == 0 {
 		c.siteFault("users cannot read %s, so their srun and sbatch fail: chmod 644 it", path)

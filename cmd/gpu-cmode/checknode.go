@@ -20,13 +20,14 @@ import (
 )
 
 func (c *checker) checkNode(settings config.Settings) {
-	if settings.KeptOut() {
+	if settings.AllowsNoMode() {
 		return // nothing on this node can make a job fail through the plugin
 	}
 	if c.conf != nil && !c.node.Listed {
 		if !slurmdRuns() {
 			if len(inventory.ListFiles("").Devices) > 0 {
-				warn("the GPUs are not checked, since slurm.conf has no node %s and slurmd is not running: set SLURMD_NODENAME if this is a node", c.name)
+				warn("the GPUs are not checked, since slurm.conf has no node %s and slurmd is not running: "+
+					"set SLURMD_NODENAME if this is a node", c.name)
 			}
 			return
 		}
@@ -44,7 +45,7 @@ func (c *checker) checkNode(settings config.Settings) {
 	if !c.checkGPUs(h, settings) {
 		return
 	}
-	if _, err := trusted.Folders(settings.NvidiaPath); err != nil {
+	if _, err := trusted.Directories(settings.NvidiaPath); err != nil {
 		c.siteFault("%w", err)
 	} else if _, err := settings.Request("mps"); err == nil {
 		if err := mps.CheckPrograms(settings.NvidiaPath); err != nil {
@@ -57,20 +58,25 @@ func (c *checker) checkNode(settings config.Settings) {
 		noProlog = c.siteFault
 	}
 	if c.slurmdLacksPlugin() {
-		noProlog("slurmd started before the plugin was listed, so it runs neither the plugin's prolog nor its epilog: restart slurmd")
+		noProlog("slurmd started before the plugin was listed, " +
+			"so it runs neither the plugin's prolog nor its epilog: restart slurmd")
 	}
 	if c.conf == nil {
 		return
 	}
 	if c.conf.Lists("prologflags", "RunInJob") {
-		noProlog("under PrologFlags=RunInJob Slurm runs neither the plugin's prolog nor its epilog, so there is no job-wide mode and no partition_default=")
+		noProlog("under PrologFlags=RunInJob Slurm runs neither the plugin's prolog nor its epilog, " +
+			"so there is no job-wide mode and no partition_default=")
 	}
 	if !c.node.Constrained && c.faults == nil {
-		warn("ConstrainDevices is off, so only Slurm's list says which GPUs are a job's: set TaskPlugin=task/cgroup, and ConstrainDevices=yes in cgroup.conf")
+		warn("ConstrainDevices is off, so only Slurm's variables say which GPUs are a job's: " +
+			"set TaskPlugin=task/cgroup, and ConstrainDevices=yes in cgroup.conf")
 	}
 	c.checkCanAskController()
-	if level := c.conf.Get("slurmddebug"); slices.Contains([]string{"quiet", "fatal", "error", "0", "1", "2"}, strings.ToLower(level)) {
-		warn("under SlurmdDebug=%s, slurmd's log gets no line about a request or a change; they go only to syslog: set SlurmdDebug=info", level)
+	belowInfo := []string{"quiet", "fatal", "error", "0", "1", "2"}
+	if level := c.conf.Get("slurmddebug"); slices.Contains(belowInfo, strings.ToLower(level)) {
+		warn("under SlurmdDebug=%s, slurmd's log gets no line about a request or a change; "+
+			"they go only to syslog: set SlurmdDebug=info", level)
 	}
 }
 
@@ -100,7 +106,8 @@ func (c *checker) checkGPUs(h host, settings config.Settings) bool {
 		report("%w; repair the driver until nvidia-smi works", err)
 		return false
 	}
-	faults := slices.DeleteFunc(h.faultsOf(gpus, nil), func(err error) bool { return errors.Is(err, os.ErrPermission) })
+	needsRoot := func(err error) bool { return errors.Is(err, os.ErrPermission) }
+	faults := slices.DeleteFunc(h.faultsOf(gpus, nil), needsRoot)
 	if err := h.checkFiles(); err != nil {
 		faults = append(faults, err)
 	}
@@ -165,7 +172,8 @@ func warnOfPersistence(h host, gpus []cmode.Status, timeout time.Duration) {
 	if err != nil {
 		warn("the driver did not say in time whether persistence mode is on")
 	} else if len(off) > 0 {
-		warn("persistence mode is off on %s, so the driver starts slowly, and may forget an idle GPU's mode: run nvidia-persistenced", strings.Join(off, ", "))
+		warn("persistence mode is off on %s, so the driver starts slowly, and may forget an idle GPU's mode: "+
+			"run nvidia-persistenced", strings.Join(off, ", "))
 	}
 }
 
@@ -174,12 +182,15 @@ func (c *checker) warnOfStrictShards(gpus []cmode.Status) {
 		return !gpu.Unmanaged && gpu.Holders == nil && gpu.Mode != "" && gpu.Mode != nvidia.Shared
 	}
 	if i := slices.IndexFunc(gpus, isStrict); i >= 0 && c.node.Listed && c.node.Count("shard") > 0 {
-		warn("%s has shards, but %s is %s, so jobs cannot share it: set node_default=shared:%[1]s, and reset the GPUs", c.name, gpus[i].Path, gpus[i].Mode)
+		warn("%s has shards, but %s is %s, so jobs cannot share it: set node_default=shared:%[1]s, and reset the GPUs",
+			c.name, gpus[i].Path, gpus[i].Mode)
 	}
 }
 
 func (c *checker) warnOfPendingReset(gpus []cmode.Status) {
-	if i := slices.IndexFunc(gpus, func(gpu cmode.Status) bool { return gpu.Pending }); i >= 0 && c.node.JobsCanShareGPUs() {
-		warn("%s stays %s, since jobs can share it: to make it %s, run gpu-cmode reset when the node is idle", gpus[i].Path, gpus[i].Mode, gpus[i].Expected)
+	isPending := func(gpu cmode.Status) bool { return gpu.Pending }
+	if i := slices.IndexFunc(gpus, isPending); i >= 0 && c.node.JobsCanShareGPUs() {
+		warn("%s stays %s, since jobs can share it: to make it %s, run gpu-cmode reset when the node is idle",
+			gpus[i].Path, gpus[i].Mode, gpus[i].Expected)
 	}
 }

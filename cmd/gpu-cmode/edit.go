@@ -59,8 +59,8 @@ func (s *site) withoutOurLines(text string) (rest string, removed []string) {
 // lockTimeout is long enough for a thousand hosts that run enable at once.
 const lockTimeout = time.Minute
 
-// lockStack keeps every other gpu-cmode, on any host, from changing plugstack.conf until this process ends.
-// It is a POSIX lock, which NFS carries. The lock's file stays, since a second file of that name would be a second lock.
+// lockStack keeps every other gpu-cmode, on any host, from changing plugstack.conf until this process ends. It is a
+// POSIX lock, which works over NFS. The lock's file stays, since a second file of that name would be a second lock.
 func (s *site) lockStack(timeout time.Duration) error {
 	if strings.HasPrefix(s.path, "/run/slurm/conf/") {
 		return errors.New("this host has only a copy of the configuration: run the command where slurmctld runs")
@@ -69,7 +69,8 @@ func (s *site) lockStack(timeout time.Duration) error {
 	path := filepath.Join(filepath.Dir(followLinks(s.path)), ".gpu-cmode.lock")
 	fd, err := unix.Open(path, unix.O_RDWR|unix.O_CREAT|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0o600)
 	if err == nil {
-		_, err = timed.Run(timeout, fmt.Errorf("another gpu-cmode has held it for %gs", timeout.Seconds()), func() (any, error) {
+		late := fmt.Errorf("another gpu-cmode has held it for %gs", timeout.Seconds())
+		_, err = timed.Run(timeout, late, func() (any, error) {
 			return nil, unix.FcntlFlock(uintptr(fd), unix.F_OFD_SETLKW, &unix.Flock_t{Type: unix.F_WRLCK})
 		})
 	}
@@ -83,7 +84,8 @@ func (s *site) lockStack(timeout time.Duration) error {
 func editFile(path string, edit func(text string) (string, error)) error {
 	target := followLinks(path)
 	if target == followLinks(installedSnippet()) {
-		return fmt.Errorf("%s leads to the package's own file, which an upgrade replaces: remove that link, or put a copy in its place", path)
+		return fmt.Errorf("%s leads to the package's own file, which an upgrade replaces: "+
+			"remove that link, or put a copy in its place", path)
 	}
 	old, err := os.ReadFile(target)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {

@@ -68,7 +68,8 @@ func enable(o options) []error {
 	verb := "unchanged in"
 	if c.line != c.old {
 		verb = "written to"
-		if err := editFile(c.ours[0].File, func(text string) (string, error) { return c.withLine(text, c.old, c.line) }); err != nil {
+		edit := func(text string) (string, error) { return c.withLine(text, c.old, c.line) }
+		if err := editFile(c.ours[0].File, edit); err != nil {
 			return []error{err}
 		}
 	}
@@ -76,8 +77,8 @@ func enable(o options) []error {
 	if len(c.replaced) > 0 {
 		fmt.Println("replaced:", strings.Join(c.replaced, " "))
 	}
-	settings, _ := c.settings() // check has seen to that
-	printSteps(stepsAfterEnable(c.hostFacts(), settings))
+	settings, _ := c.settings() // c.check has reported any error
+	printTodo(todoAfterEnable(c.hostFacts(), settings))
 	return nil
 }
 
@@ -97,7 +98,7 @@ func disable(o options) []error {
 		fmt.Println(site.path, "does not list the plugin")
 	}
 	for _, plugin := range site.ours {
-		var removed []string // none, at a file's second turn
+		var removed []string // none, if an earlier turn has edited the same file
 		err := editFile(plugin.File, func(text string) (rest string, _ error) {
 			rest, removed = site.withoutOurLines(text)
 			return rest, nil
@@ -109,7 +110,7 @@ func disable(o options) []error {
 			fmt.Printf("removed from %s: %s\n", plugin.File, line)
 		}
 	}
-	printSteps(stepsAfterDisable(site.hostFacts()))
+	printTodo(todoAfterDisable(site.hostFacts()))
 	return nil
 }
 
@@ -122,7 +123,8 @@ func lineOf(plugin slurmconf.Plugin) string {
 	return strings.TrimSpace(strings.Join(append([]string{keyword, plugin.Path}, plugin.Args...), " "))
 }
 
-// mergeArguments puts the given arguments in the place of all those with the same keys. An argument with no value only takes its key out.
+// mergeArguments puts the given arguments in the place of all those with the same keys.
+// An argument with no value only takes its key out.
 func mergeArguments(old, given []string) (merged []string, err error) {
 	keyOf := func(arg string) string {
 		key, _, _ := strings.Cut(arg, "=")
@@ -147,7 +149,8 @@ func mergeArguments(old, given []string) (merged []string, err error) {
 		}
 	}
 	// The same arguments in another order are no change.
-	if same := strings.Fields(strings.Join(old, " ")); slices.Equal(slices.Sorted(slices.Values(same)), slices.Sorted(slices.Values(merged))) {
+	same := strings.Fields(strings.Join(old, " "))
+	if slices.Equal(slices.Sorted(slices.Values(same)), slices.Sorted(slices.Values(merged))) {
 		return same, nil
 	}
 	return merged, nil
@@ -175,12 +178,14 @@ func installedSnippet() string {
 	return filepath.Join(self, "../../share/gpu_cmode/gpu_cmode.conf")
 }
 
-// installedPlugin returns a new line for a file. It reads the snippet that was installed with this program, for the plugin's full path.
+// installedPlugin returns a new line for a file. It takes the plugin's full path from
+// the snippet that was installed with this program.
 func installedPlugin(file string) ([]slurmconf.Plugin, error) {
 	snippet := installedSnippet()
 	stack, err := slurmconf.ReadPlugstack(snippet)
 	if err != nil || len(stack.Plugins) != 1 {
-		return nil, fmt.Errorf("cannot read the plugin's path from %s: install the package, or run make install", snippet)
+		const advice = "install the package, or run make install"
+		return nil, fmt.Errorf("cannot read the plugin's path from %s: %s", snippet, advice)
 	}
 	return []slurmconf.Plugin{{File: file, Required: true, Path: stack.Plugins[0].Path}}, nil
 }

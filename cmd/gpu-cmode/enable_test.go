@@ -98,8 +98,8 @@ func TestHostIsToldOnlyWhatIsLeftThere(t *testing.T) {
 		{hostFacts{sendsConfig: true}, "default=exclusive", "scontrol reconfigure; gpu-cmode check; # On each GPU node, gpu-cmode enable says what is left there."},
 	} {
 		settings, _ := config.Parse(strings.Fields(c.args))
-		assert.Equal(t, c.want, strings.Join(stepsAfterEnable(c.host, settings.OnNode("n1")), "; "))
+		assert.Equal(t, c.want, strings.Join(todoAfterEnable(c.host, settings.OnNode("n1")), "; "))
 	}
-	assert.Equal(t, []string{"systemctl disable gpu-cmode-reset", "systemctl restart slurmd"}, stepsAfterDisable(done)[:2])
-	assert.Len(t, stepsAfterDisable(hostFacts{}), 1)
+	assert.Equal(t, []string{"systemctl disable gpu-cmode-reset", "systemctl restart slurmd"}, todoAfterDisable(done)[:2])
+	assert.Len(t, todoAfterDisable(hostFacts{}), 1)
 }

@@ -17,7 +17,8 @@ func checkOutsideJob(command string) error {
 	}
 	files := inventory.ListFiles("")
 	if files.Access(inventory.Probe("", files.Paths())).IsRestricted() {
-		return errors.New(command + " is running inside a job, which hides the GPUs that are not its own: run it as root on the node, outside any job")
+		return errors.New(command + " is running inside a job, which hides the GPUs that are not its own: " +
+			"run it as root on the node, outside any job")
 	}
 	warn("%s is running inside a job: run it as root on the node, outside any job", command)
 	return nil

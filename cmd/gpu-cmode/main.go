@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"slices"
 )
 
 const usage = `usage: gpu-cmode [--plugstack FILE] COMMAND
@@ -83,7 +82,9 @@ func parseOptions(args []string) (options, error) {
 }
 
 // Each command returns its faults, which make the exit status 1.
-var commands = map[string]func(options) []error{"status": status, "reset": reset, "check": check, "enable": enable, "disable": disable}
+var commands = map[string]func(options) []error{
+	"status": status, "reset": reset, "check": check, "enable": enable, "disable": disable,
+}
 
 func main() {
 	o, err := parseOptions(os.Args[1:])
@@ -107,22 +108,3 @@ func main() {
 }
 
 func complain(text string) { fmt.Fprintln(os.Stderr, "gpu_cmode:", text) }
-
-func reset(o options) []error {
-	h, err := openHost(o)
-	if err != nil {
-		return []error{err}
-	}
-	running := func() []uint32 { return runningJobs(h.name) }
-	if h.keptOut {
-		fmt.Println(h.name, "allows no mode, so its GPUs get no default")
-		return h.ResetRecorded(running)
-	}
-	h.findCards()
-	faults := slices.DeleteFunc(h.Reset(h.cards, running), h.needsNoDriver)
-	// At boot, some GPUs may be there before the others.
-	if missing := h.checkNoneIsMissing(); h.cards.DriverErr == nil && missing != nil {
-		faults = append(faults, missing)
-	}
-	return faults
-}

@@ -44,11 +44,12 @@ func (s *site) findPluginFile(path, program string) (found string, pluginDirs []
 	return path, pluginDirs
 }
 
-// checkPluginFile finds the plugin as Slurm would, and compares their releases. It returns
-// an error if it cannot tell.
+// checkPluginFile finds the plugin as Slurm would, and sees that it was built for this
+// Slurm version. It returns an error if it cannot tell.
 func (c *checker) checkPluginFile(plugin slurmconf.Plugin) (unsure error) {
 	if strings.HasSuffix(plugin.Path, "\r") {
-		c.siteFault("%s: Slurm takes the CR at the line's end for part of the plugin's name: save the file with Unix line ends", plugin.Where())
+		c.siteFault("%s: Slurm takes the CR at the line's end for part of the plugin's name: "+
+			"save the file with Unix line ends", plugin.Where())
 		return nil
 	}
 	program, version := installedSlurm()
@@ -58,13 +59,16 @@ func (c *checker) checkPluginFile(plugin slurmconf.Plugin) (unsure error) {
 	c.checkUsersCanRead(path)
 	switch built, err := builtFor(path); {
 	case !filepath.IsAbs(path) && dirs == nil:
-		return fmt.Errorf("%s: cannot tell where Slurm looks for %s: put Slurm's programs on PATH", plugin.Where(), path)
+		const advice = "put Slurm's programs on PATH"
+		return fmt.Errorf("%s: cannot tell where Slurm looks for %s: %s", plugin.Where(), path, advice)
 	case !filepath.IsAbs(path):
-		c.siteFault("%s: %s is not in Slurm's PluginDir (%s): install it there, or give its full path", plugin.Where(), path, strings.Join(dirs, ":"))
+		c.siteFault("%s: %s is not in Slurm's PluginDir (%s): install it there, or give its full path",
+			plugin.Where(), path, strings.Join(dirs, ":"))
 	case err != nil:
 		c.siteFault("%s: cannot load the plugin: %w: install it, or correct the path", plugin.Where(), err)
 	case running == "":
-		return fmt.Errorf("the plugin is for Slurm %s, but there is no slurmd or sinfo to compare with: put Slurm's programs on PATH", built)
+		return fmt.Errorf("the plugin is for Slurm %s, but there is no slurmd or sinfo to compare with: "+
+			"put Slurm's programs on PATH", built)
 	case built != running:
 		c.fault("%s was built for Slurm %s, but this is Slurm %s: build it again", path, built, running)
 	}
@@ -118,7 +122,8 @@ func readSymbol(path, name string) (value []byte, order binary.ByteOrder, ok boo
 		}
 		section := file.Sections[symbol.Section]
 		data, err := section.Data()
-		if at := symbol.Value - section.Addr; err == nil && at <= uint64(len(data)) && symbol.Size <= uint64(len(data))-at {
+		at, size := symbol.Value-section.Addr, uint64(len(data))
+		if err == nil && at <= size && symbol.Size <= size-at {
 			return data[at : at+symbol.Size], file.ByteOrder, true
 		}
 	}

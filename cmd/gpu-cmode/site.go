@@ -18,7 +18,7 @@ import (
 
 // site is the configuration that Slurm gives the plugin on this host.
 type site struct {
-	conf    *slurmconf.Conf // nil with --plugstack on a host whose slurm.conf is out of reach
+	conf    *slurmconf.Conf // nil with --plugstack on a host that has no slurm.conf
 	confErr error
 	name    string // of the node, if this host is one
 	node    slurmconf.Node
@@ -52,7 +52,8 @@ func readSite(plugstack string) (s *site, err error) {
 	return s, err
 }
 
-// loadConf reads the slurm.conf that this host's slurmd reads. A health check and a boot unit do not have slurmd's environment.
+// loadConf reads the slurm.conf that this host's slurmd reads. A health check and
+// a boot unit do not have slurmd's environment.
 func loadConf() (*slurmconf.Conf, error) {
 	if path := cmp.Or(os.Getenv("SLURM_CONF"), slurmdsConf()); path != "" {
 		_ = os.Setenv("SLURM_CONF", path) // for Slurm's own programs; the name is valid
@@ -110,26 +111,29 @@ func (s *site) askAboutDynamicNode() {
 	}
 }
 
-// checkNameIsKnown keeps reset from passing over a node_allow= or node_default= that may be meant for this host.
+// checkNameIsKnown keeps reset from ignoring a node_allow= or node_default= that may be meant for this host.
 func (s *site) checkNameIsKnown(settings config.Settings) error {
-	if s.conf == nil || s.node.Listed || s.conf.MayHaveDynamicNodes() || !settings.NamesNodes() || !inventory.ListFiles("").HasNVIDIA {
+	isUnknown := s.conf != nil && !s.node.Listed && !s.conf.MayHaveDynamicNodes()
+	if !isUnknown || !settings.NamesNodes() || !inventory.ListFiles("").HasNVIDIA {
 		return nil
 	}
-	return fmt.Errorf("slurm.conf has no node %s, and the plugin's arguments differ by node: set SLURMD_NODENAME to this node's name", s.name)
+	return fmt.Errorf("slurm.conf has no node %s, and the plugin's arguments differ by node: "+
+		"set SLURMD_NODENAME to this node's name", s.name)
 }
 
 // host is this host's GPUs.
 type host struct {
 	*site
 	*cmode.Node
-	driver  *nvml.Driver
-	keptOut bool
-	cards   inventory.Inventory // empty until findCards
+	driver       *nvml.Driver
+	allowsNoMode bool
+	cards        inventory.Inventory // empty until findCards
 }
 
 func (s *site) open(settings config.Settings) host {
-	driver := &nvml.Driver{Folders: settings.NvidiaPath}
-	return host{site: s, Node: cmode.NewNode("", settings, s.node, driver, logChange), driver: driver, keptOut: settings.KeptOut()}
+	driver := &nvml.Driver{Directories: settings.NvidiaPath}
+	node := cmode.NewNode("", settings, s.node, driver, logChange)
+	return host{site: s, Node: node, driver: driver, allowsNoMode: settings.AllowsNoMode()}
 }
 
 // findCards starts the driver.

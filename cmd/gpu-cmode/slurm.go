@@ -14,7 +14,8 @@ import (
 	"gpu_cmode/internal/slurmcmd"
 )
 
-// findProgram finds one of Slurm's on PATH, or else as a worker would. HealthCheckProgram and Prolog run without a PATH.
+// findProgram finds one of Slurm's programs on PATH, or else as a worker would.
+// HealthCheckProgram and Prolog run without a PATH.
 func findProgram(name string) (string, error) {
 	if path, err := exec.LookPath(name); err == nil {
 		return path, nil
@@ -67,8 +68,10 @@ func slurmdsConf() string {
 	for _, process := range rootsProcesses("slurmd") {
 		environment, _ := os.ReadFile(process + "/environ")
 		for entry := range strings.SplitSeq(string(environment), "\x00") {
-			// A configless slurmd names its own copy so, when it starts again. That copy is in a usual place too.
-			if path, ok := strings.CutPrefix(entry, "SLURM_CONF="); ok && filepath.IsAbs(path) && !strings.Contains(path, "/conf-cache/") {
+			// When a configless slurmd restarts itself, it sets SLURM_CONF to its cached copy.
+			// Load finds that copy anyway.
+			path, isConf := strings.CutPrefix(entry, "SLURM_CONF=")
+			if isConf && filepath.IsAbs(path) && !strings.Contains(path, "/conf-cache/") {
 				return path
 			}
 		}
@@ -80,7 +83,8 @@ func slurmdsConf() string {
 	return path
 }
 
-// rootsProcesses returns the directory in /proc of each process with a name. A user can give any program any name.
+// rootsProcesses returns the directory in /proc of each process of root's that has this name. Other
+// users' do not count, since a user can give a program any name.
 func rootsProcesses(name string) (found []string) {
 	processes, _ := filepath.Glob("/proc/[0-9]*")
 	for _, process := range processes {

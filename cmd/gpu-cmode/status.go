@@ -52,7 +52,7 @@ func status(o options) []error {
 	}
 	// For such a fault a job on any GPU may be refused.
 	ofNode := h.CheckState()
-	if !h.keptOut && err == nil {
+	if !h.allowsNoMode && err == nil {
 		ofNode = cmp.Or(ofNode, h.checkFiles())
 	}
 	if ofNode != nil {
@@ -88,7 +88,7 @@ func printTable(gpus []cmode.Status) error {
 		case wrongMode(gpu):
 			mode += " (! should be " + string(gpu.Expected) + ")"
 		case gpu.Pending:
-			mode += " (" + string(gpu.Expected) + " is due)"
+			mode += " (a reset to " + string(gpu.Expected) + " is pending)"
 		}
 		if gpu.Fault != nil {
 			mode += " (! fault)"
@@ -98,7 +98,8 @@ func printTable(gpus []cmode.Status) error {
 		for _, holder := range gpu.Holders {
 			holders = append(holders, holder.String())
 		}
-		rows += fmt.Sprintf("%s\t%s\t%s\t%s\n", cmp.Or(gpu.Path, "?"), cmp.Or(gpu.UUID, "?"), mode, cmp.Or(strings.Join(holders, ", "), "-"))
+		heldBy := cmp.Or(strings.Join(holders, ", "), "-")
+		rows += fmt.Sprintf("%s\t%s\t%s\t%s\n", cmp.Or(gpu.Path, "?"), cmp.Or(gpu.UUID, "?"), mode, heldBy)
 	}
 	if _, err := table.Write([]byte(rows)); err != nil {
 		return err

@@ -22,7 +22,7 @@ var unescape = strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\13
 
 // Find returns the directory of a cgroup and the mount point above it, or "" if the cgroup does not
 // exist. The path is as in /proc/self/cgroup, and the controller is empty on cgroup v2.
-func (m Mounts) Find(controller, path string) (folder, mountPoint string) {
+func (m Mounts) Find(controller, path string) (dir, mountPoint string) {
 	path = filepath.Join("/", path) + "/"
 	// Backwards, since a later mount hides an earlier one. A line is, for example:
 	// 30 25 0:26 /branch /mnt/freezer rw,relatime shared:9 - cgroup none rw,freezer
@@ -38,9 +38,9 @@ func (m Mounts) Find(controller, path string) (folder, mountPoint string) {
 		if !inBranch || !isV1 && !isV2 {
 			continue
 		}
-		folder = filepath.Join(unescape(mount[4]), below)
-		if _, err := os.Stat(folder); err == nil {
-			return folder, unescape(mount[4])
+		dir = filepath.Join(unescape(mount[4]), below)
+		if _, err := os.Stat(dir); err == nil {
+			return dir, unescape(mount[4])
 		}
 	}
 	return "", ""

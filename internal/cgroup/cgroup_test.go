@@ -11,8 +11,8 @@ import (
 
 func TestCgroupIsFoundThroughTheMountThatShowsIt(t *testing.T) {
 	root := t.TempDir()
-	for _, folder := range []string{"/a/slurm/job_7", "/a/job_7", "/b c/slurm/job_7"} {
-		require.NoError(t, os.MkdirAll(root+folder, 0o755))
+	for _, directory := range []string{"/a/slurm/job_7", "/a/job_7", "/b c/slurm/job_7"} {
+		require.NoError(t, os.MkdirAll(root+directory, 0o755))
 	}
 	const v2, freezer = " - cgroup2 none rw\n", " shared:9 - cgroup none rw,cpu,freezer\n"
 	for name, c := range map[string]struct{ mounts, controller, path, want string }{
@@ -28,7 +28,7 @@ func TestCgroupIsFoundThroughTheMountThatShowsIt(t *testing.T) {
 		"a cgroup that has gone":  {"1 0 0:1 / @/a rw" + v2, "", "/slurm/job_8", ""},
 		"a path out of the mount": {"1 0 0:1 / @/a rw" + v2, "", "/../b c", ""},
 	} {
-		folder, _ := Mounts(strings.ReplaceAll(c.mounts, "@", root)).Find(c.controller, c.path)
-		assert.Equal(t, c.want, strings.TrimPrefix(folder, root), name)
+		directory, _ := Mounts(strings.ReplaceAll(c.mounts, "@", root)).Find(c.controller, c.path)
+		assert.Equal(t, c.want, strings.TrimPrefix(directory, root), name)
 	}
 }

@@ -77,7 +77,7 @@ func (s *Store) LeaveBehind(job uint32) {
 	}
 }
 
-// IsLeftBehind reports whether the epilog of a claim's job has come and gone.
+// IsLeftBehind reports whether the epilog of a claim's job has already run, and could not restore the GPU.
 func (s *Store) IsLeftBehind(c Claim) bool { return exists(s.leftPath(c.Dir)) }
 
 func (s *Store) leftPath(dir string) string { return s.Dir.Step(dir) + "/left" }

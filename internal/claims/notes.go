@@ -19,7 +19,7 @@ type note struct {
 // Valid implements rundir.Content.
 func (n *note) Valid() bool { return n.Mode.Valid() || n.Mode == "" && !n.MPS }
 
-// NoteKind starts the name of a note's file. spank/state.c looks for the same names.
+// NoteKind starts the name of a note's file. spank/rundir.c looks for the same names.
 type NoteKind string
 
 // The kinds of note. Each has the job's GPUs, if the prolog knows them.
@@ -35,7 +35,8 @@ var noteKinds = []NoteKind{JobNote, DefaultNote, GPUsNote}
 type Noted struct {
 	Kind NoteKind
 	config.Request
-	GPUs *string // Slurm's list: empty if the job has none on this node, and nil if the prolog cannot know
+	// GPUs is as in SLURM_JOB_GPUS: empty if the job has none on this node, and nil if the prolog cannot know.
+	GPUs *string
 }
 
 func (s *Store) notePath(kind NoteKind, job uint32) string { return s.Dir.File(fmt.Sprint(kind, job)) }

@@ -7,8 +7,8 @@ import (
 	"gpu_cmode/internal/rundir"
 )
 
-// gpu-cmode reset makes no GPU stricter under a running job. It leaves "dueN" for each GPU whose reset
-// is pending, and "keepID" for each job that keeps its modes. spank/state.c looks for the same names.
+// gpu-cmode reset makes no GPU stricter under a running job. It leaves a file "dueN" for each GPU whose reset is
+// pending, and a file "keepID" for each job that was running. spank/rundir.c looks for the same names.
 
 // pendingReset is the content of "dueN". It has no mode: the GPU gets the default of the moment when the reset is made.
 type pendingReset struct {
@@ -21,12 +21,12 @@ func (*pendingReset) Valid() bool { return true }
 
 func (s *Store) pendingPath(device int) string { return s.Dir.File(fmt.Sprint("due", device)) }
 
-func (s *Store) keepPath(job uint32) string { return s.Dir.File(fmt.Sprint("keep", job)) }
+func (s *Store) jobAtResetPath(job uint32) string { return s.Dir.File(fmt.Sprint("keep", job)) }
 
 // SetPending writes the jobs' files first. In the other order, a step of one of those jobs could make the reset.
 func (s *Store) SetPending(device, index int, running []uint32) error {
 	for _, job := range running {
-		if err := s.KeepModes(job); err != nil {
+		if err := s.MarkRunningAtReset(job); err != nil {
 			return err
 		}
 	}
@@ -49,21 +49,23 @@ func (s *Store) Pending(device int) (index *int) {
 // PendingDevices returns the devices whose reset is pending.
 func (s *Store) PendingDevices() []int { return s.numbered("due") }
 
-// KeepModes keeps a job from making any pending reset.
-func (s *Store) KeepModes(job uint32) error { return os.WriteFile(s.keepPath(job), nil, 0o600) }
-
-// KeepsModes reports whether KeepModes has named a job.
-func (s *Store) KeepsModes(job uint32) bool { return exists(s.keepPath(job)) }
-
-// StopKeeping undoes KeepModes, and reports whether this was the last job to keep its modes.
-func (s *Store) StopKeeping(job uint32) (wasLast bool) {
-	return os.Remove(s.keepPath(job)) == nil && len(s.numbered("keep")) == 0
+// MarkRunningAtReset notes that a job was running at a reset. None of its steps then makes a pending reset.
+func (s *Store) MarkRunningAtReset(job uint32) error {
+	return os.WriteFile(s.jobAtResetPath(job), nil, 0o600)
 }
 
-// ForgetKeepers is for when no reset is pending any more. A job's file is still there if the job's epilog never ran.
-func (s *Store) ForgetKeepers() {
+// WasRunningAtReset reports whether MarkRunningAtReset has named a job.
+func (s *Store) WasRunningAtReset(job uint32) bool { return exists(s.jobAtResetPath(job)) }
+
+// UnmarkRunningAtReset is for a job's epilog. It reports whether this was the last job from before the reset.
+func (s *Store) UnmarkRunningAtReset(job uint32) (wasLast bool) {
+	return os.Remove(s.jobAtResetPath(job)) == nil && len(s.numbered("keep")) == 0
+}
+
+// ForgetJobsAtReset is for when no reset is pending any more. It also removes the file of a job whose epilog never ran.
+func (s *Store) ForgetJobsAtReset() {
 	for _, job := range s.numbered("keep") {
-		_ = os.Remove(s.keepPath(uint32(job))) // its epilog may have come first
+		_ = os.Remove(s.jobAtResetPath(uint32(job))) // its epilog may have come first
 	}
 }
 

@@ -49,7 +49,8 @@ func (c Claim) rank() int {
 	return 1 + c.Depth()
 }
 
-// InnermostFirst sorts a copy of the claims. Among equals, the earlier claim comes first.
+// InnermostFirst sorts a copy of the claims: an srun's, then a script's, then the job-wide claim, and
+// inherited claims last. Among equals, the earlier claim comes first.
 func InnermostFirst(all []Claim) []Claim {
 	return slices.SortedStableFunc(slices.Values(all), func(a, b Claim) int { return b.rank() - a.rank() })
 }

@@ -1,5 +1,6 @@
-// Package claims keeps a node's state under /run/gpu_cmode: each GPU's record and its claims, which
-// steps are live, the prologs' notes, and pending resets. It knows nothing of the driver.
+// Package claims keeps a node's state under /run/gpu_cmode. A claim says that a step holds a GPU in some
+// mode, and each GPU's record lists its claims. The package also keeps which steps are running, the prologs'
+// notes, and pending resets. It knows nothing of the driver.
 package claims
 
 import (

@@ -15,7 +15,7 @@ type nodeAllow struct {
 	list  string // the nodes, as the site wrote them
 }
 
-// parseAllowed reads a list of modes. An empty one keeps a node out.
+// parseAllowed reads a list of modes. An empty one allows no mode.
 func parseAllowed(value string) (names []string, ok bool) {
 	if value == "" || strings.EqualFold(value, "none") {
 		return nil, true
@@ -39,7 +39,8 @@ func (s *Settings) setAllow(value string) error {
 	modes, ok := parseAllowed(value)
 	// An empty list by itself is more likely a typo than a wish to allow nothing anywhere.
 	if !ok || (value == "" && len(s.nodeAllows) == 0) {
-		return errors.New("list shared, exclusive, prohibited or mps with commas and no spaces, as in allow=shared,exclusive, or write none")
+		return errors.New("list shared, exclusive, prohibited or mps with commas and no spaces, " +
+			"as in allow=shared,exclusive, or write none")
 	}
 	s.allow = modes
 	return nil
@@ -97,8 +98,8 @@ func (s Settings) Allowed() (requests []Request) {
 	return requests
 }
 
-// KeptOut reports whether the node allows no mode. The plugin then sets none there.
-func (s Settings) KeptOut() bool { return len(s.allowed()) == 0 }
+// AllowsNoMode reports whether the node has allow=none. The plugin then sets no mode there.
+func (s Settings) AllowsNoMode() bool { return len(s.allowed()) == 0 }
 
 // whereAllowed names the nodes that take a request.
 func (s Settings) whereAllowed(name string) string {

@@ -30,8 +30,8 @@ func (s Settings) UnknownNames(conf *slurmconf.Conf) (warnings []string) {
 		if len(unknown) > maxUnknown {
 			quoted = append(quoted, fmt.Sprintf("%d more", len(unknown)-maxUnknown))
 		}
-		warnings = append(warnings, fmt.Sprintf("%s= names %s, but slurm.conf has no such %s: check the spelling and the letter case",
-			key, strings.Join(quoted, ", "), kind))
+		const format = "%s= names %s, but slurm.conf has no such %s: check the spelling and the letter case"
+		warnings = append(warnings, fmt.Sprintf(format, key, strings.Join(quoted, ", "), kind))
 	}
 	if !conf.MayHaveDynamicNodes() {
 		nodes := conf.Names("nodename")

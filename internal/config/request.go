@@ -1,6 +1,8 @@
 package config
 
 import (
+	"fmt"
+	"strconv"
 	"strings"
 
 	"gpu_cmode/internal/nvidia"
@@ -42,4 +44,24 @@ func ParseRequest(text string, choices []string) (Request, error) {
 	}
 	mode, err := parseMode(text, choices)
 	return Request{Mode: mode}, err
+}
+
+var modeNames = []string{string(nvidia.Shared), string(nvidia.Exclusive), string(nvidia.Prohibited)}
+
+// parseMode reads a mode as people type it. An error offers the given choices.
+func parseMode(text string, choices []string) (nvidia.Mode, error) {
+	name := strings.ToLower(text)
+	if name == "exclusive_process" || name == "exclusive-process" {
+		return nvidia.Exclusive, nil
+	}
+	if nvidia.Mode(name).Valid() {
+		return nvidia.Mode(name), nil
+	}
+	hint := ""
+	if name == "default" {
+		hint = " (NVIDIA means shared by it; for this site's default, ask for no mode)"
+	} else if _, err := strconv.Atoi(name); err == nil {
+		hint = " (tools disagree on what the numbers mean)"
+	}
+	return "", fmt.Errorf("unknown mode %s%s: use %s", Quote(text), hint, oneOf(choices))
 }

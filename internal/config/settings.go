@@ -18,7 +18,9 @@ import (
 const maxTimeout = time.Hour
 
 // Keys are those of all the arguments.
-var Keys = []string{"default", "allow", "timeout", "drain", "node_default", "node_allow", "partition_default", "nvidia_path"}
+var Keys = []string{
+	"default", "allow", "timeout", "drain", "node_default", "node_allow", "partition_default", "nvidia_path",
+}
 
 // Default is the mode that a GPU returns to, or Previous.
 type Default string
@@ -76,7 +78,7 @@ func Parse(args []string) (Settings, error) {
 	}
 	var first error
 	seen := map[string]bool{}
-	// These two come late, since each must agree with those before it.
+	// These two keys are read after the others: allow= depends on node_allow=, and partition_default= on both.
 	turns := map[string]int{"allow": 1, "partition_default": 2}
 	for turn := range 3 {
 		for _, arg := range args {
@@ -106,11 +108,13 @@ func (s Settings) OnNode(name string) Settings {
 		s.Default = mode
 	}
 	s.node = name
-	if s.KeptOut() {
+	if s.AllowsNoMode() {
 		s.Default = Previous
 	}
 	s.Partitions = maps.Clone(s.Partitions)
-	maps.DeleteFunc(s.Partitions, func(_ string, mode nvidia.Mode) bool { return !slices.Contains(s.allowed(), string(mode)) })
+	maps.DeleteFunc(s.Partitions, func(_ string, mode nvidia.Mode) bool {
+		return !slices.Contains(s.allowed(), string(mode))
+	})
 	return s
 }
 
@@ -229,11 +233,11 @@ func assign[M comparable](modes map[string]M, names []string, mode M) error {
 }
 
 func (s *Settings) setNvidiaPath(value string) error {
-	folders := strings.Split(value, ":")
-	if slices.ContainsFunc(folders, func(folder string) bool { return !filepath.IsAbs(folder) }) {
+	directories := strings.Split(value, ":")
+	if slices.ContainsFunc(directories, func(dir string) bool { return !filepath.IsAbs(dir) }) {
 		return errors.New("give full paths with colons between, as in nvidia_path=/opt/nvidia/lib64:/opt/nvidia/bin")
 	}
-	s.NvidiaPath = folders
+	s.NvidiaPath = directories
 	return nil
 }
 

@@ -62,7 +62,7 @@ func TestArgumentsMeanWhatTheySeemTo(t *testing.T) {
 }
 
 func TestBadArgumentIsNamedWithWhatWouldWork(t *testing.T) {
-	for arg, cure := range map[string]string{
+	for arg, advice := range map[string]string{
 		"defualt=shared":                  "use default=, allow=, timeout=, drain=, node_default=, node_allow=, partition_default= or nvidia_path=",
 		"default":                         "use default=shared, exclusive, prohibited or previous",
 		"default=default":                 "use default=shared",
@@ -92,7 +92,7 @@ func TestBadArgumentIsNamedWithWhatWouldWork(t *testing.T) {
 	} {
 		_, err := config.Parse([]string{arg})
 		assert.ErrorContains(t, err, `bad argument "`+arg+`"`)
-		assert.ErrorContains(t, err, cure)
+		assert.ErrorContains(t, err, advice)
 	}
 	_, err := config.Parse([]string{"drain=no", "Drain=yes"})
 	assert.ErrorContains(t, err, "given twice")
@@ -220,7 +220,7 @@ func FuzzArguments(f *testing.F) {
 	})
 }
 
-func TestStrictDefaultPassesOverANodeWithShardsUnlessItIsNamed(t *testing.T) {
+func TestStrictDefaultDoesNotApplyToANodeWithShardsUnlessItIsNamed(t *testing.T) {
 	for args, want := range map[string]config.Default{
 		"": "previous", "default=exclusive": "previous", "default=prohibited": "previous", "default=shared": "shared",
 		"default=exclusive node_default=exclusive:n2": "previous", "node_default=exclusive:n1": "exclusive",

@@ -14,8 +14,8 @@ import (
 //   - With a device cgroup, they are those of Slurm's cards that the task can open.
 //   - Without one, they are the cards that CUDA will take Slurm's numbers for.
 //
-// Each way has reasons for which it cannot be trusted. A count of cards can be such a reason, but it
-// proves nothing: three cards and three numbers also go together where a fourth card has gone.
+// Each way has reasons for which it cannot be trusted. A count of cards that does not fit can be such a reason. A count
+// that fits proves nothing: three numbers also fit three cards after a fourth card has gone.
 
 // found is a task's cards, or why it has none.
 type found struct {
@@ -49,7 +49,8 @@ func (s step) adviceOnGres() string {
 	return "gres.conf must list every GPU of the node, and Gres= must count them"
 }
 
-// hasOnlyMIGInstances is for a step that can open every card. Nothing is ever changed for MIG instances, so their cards do not matter.
+// hasOnlyMIGInstances is for a step that can open every card. Nothing is ever changed for a MIG
+// instance, so it does not matter which cards the instances are on.
 func (s step) hasOnlyMIGInstances() bool {
 	return !s.isRestricted() && !s.hasWholeNode() && len(s.Node.GPUs.WithMIG()) > 0 && s.instances() >= len(s.numbers)
 }
@@ -57,7 +58,8 @@ func (s step) hasOnlyMIGInstances() bool {
 // hasWholeNode reports whether the step has as many GPUs as Gres= counts.
 func (s step) hasWholeNode() bool { return s.Node.Counted() > 0 && len(s.numbers) >= s.Node.Counted() }
 
-// hasEveryNumber reports whether each number that CUDA has is the step's. The cards' order then does not matter.
+// hasEveryNumber reports whether Slurm's numbers for the step cover every card that CUDA lists, as "0,1" does
+// on a node with two cards. The order of the cards then does not matter.
 func (s step) hasEveryNumber() bool {
 	lacks := func(gpu nvidia.GPU) bool { return !slices.Contains(s.numbers, gpu.Index) }
 	return !slices.ContainsFunc(s.Node.GPUs, lacks) && !s.slurmExportsUUIDs()
@@ -131,9 +133,11 @@ func (s step) reasonAgainstCgroup() *Reason {
 		return nil
 	case !s.isRestricted() && s.Node.Counted() > 0:
 		const cause = "ConstrainDevices=yes is set, but the step can open other jobs' GPUs"
-		return &Reason{cause, otherNode + "; slurmd's log may say why", "see that gres.conf has File=, and restart slurmd"}
+		const siteAdvice = "see that gres.conf has File=, and restart slurmd"
+		return &Reason{cause, otherNode + "; slurmd's log may say why", siteAdvice}
 	}
-	cause := fmt.Sprintf("the step can use %s, but Slurm gave it %d of them", strings.Join(nvidia.Paths(devices), ", "), len(s.numbers))
+	paths := strings.Join(nvidia.Paths(devices), ", ")
+	cause := fmt.Sprintf("the step can use %s, but Slurm gave it %d of them", paths, len(s.numbers))
 	return &Reason{cause, s.adviceOnGres(), s.adviceOnGres()}
 }
 
@@ -180,11 +184,12 @@ func (s step) reasonAgainstNumbers() *Reason {
 	case s.Node.Own.OtherVendor && s.Node.Counted() > len(s.Node.Own.Usable):
 		return &Reason{"the node has GPUs of several vendors" + noCgroup, wholeNode, constrainDevices}
 	case slices.ContainsFunc(uuids, func(uuid string) bool { return !s.numbersInclude(uuid) }):
-		return &Reason{"CUDA_VISIBLE_DEVICES names other GPUs than Slurm's list", wholeNode, constrainDevices}
+		return &Reason{"CUDA_VISIBLE_DEVICES names other GPUs than Slurm assigned", wholeNode, constrainDevices}
 	case len(uuids) > 0 && len(uuids) == len(s.Visible), s.hasEveryNumber():
 		return nil
 	case s.slurmExportsUUIDs() && !s.knowsSlurmsOrder():
-		return &Reason{"under Flags=env_uuid, Slurm may number this node's GPUs otherwise than the driver", wholeNode, constrainDevices}
+		const cause = "under Flags=env_uuid, Slurm may number this node's GPUs otherwise than the driver"
+		return &Reason{cause, wholeNode, constrainDevices}
 	case !s.slurmExportsUUIDs() && s.modelsDiffer() && !s.BusOrder:
 		const cause = "the node's GPUs are of different models, and CUDA may number them otherwise than Slurm"
 		return &Reason{cause, "export CUDA_DEVICE_ORDER=PCI_BUS_ID before you submit", constrainDevices}
@@ -199,11 +204,13 @@ func (s step) slurmExportsUUIDs() bool {
 	return s.slurm.GresConf.EnvUUID && !gotNumbers
 }
 
-// knowsSlurmsOrder is for Flags=env_uuid. slurmd has numbered the cards that it found at its start.
-// AutoDetect=full does that as either nvml or nvidia would.
+// knowsSlurmsOrder reports whether we can tell which card Slurm means by a number under Flags=env_uuid. slurmd
+// numbered the cards that it found at its start, so none may have gone since. AutoDetect=full can use the driver's
+// order or that of the device numbers, so there the two must agree.
 func (s step) knowsSlurmsOrder() bool {
 	bothAgree := slices.IsSortedFunc(s.Node.GPUs, byDevice)
-	return s.Node.Mismatch() == nil && len(s.Node.GPUs.Failed()) == 0 && (s.slurm.GresConf.AutoDetect != "full" || bothAgree)
+	hasAllCards := s.Node.Mismatch() == nil && len(s.Node.GPUs.Failed()) == 0
+	return hasAllCards && (s.slurm.GresConf.AutoDetect != "full" || bothAgree)
 }
 
 func byDevice(a, b nvidia.GPU) int { return a.Device - b.Device }
@@ -236,10 +243,13 @@ func (s step) byNumbers() (gpus nvidia.GPUs, err error) {
 	return gpus, nil
 }
 
-// numbersInclude reports whether one of the step's numbers stands for the GPU with this UUID. Like CUDA, it also accepts the start of a UUID.
+// numbersInclude reports whether one of the step's numbers stands for the GPU with this
+// UUID. Like CUDA, it also accepts the start of a UUID.
 func (s step) numbersInclude(uuid string) bool {
 	all := s.inOrder()
-	return slices.ContainsFunc(s.numbers, func(number int) bool { return number < len(all) && strings.HasPrefix(all[number].UUID, uuid) })
+	return slices.ContainsFunc(s.numbers, func(number int) bool {
+		return number < len(all) && strings.HasPrefix(all[number].UUID, uuid)
+	})
 }
 
 func (s step) modelsDiffer() bool {

@@ -9,7 +9,8 @@ import (
 	"gpu_cmode/internal/nvidia"
 )
 
-// Decide is the rule behind promises 1 and 4.
+// Decide says for each task whether its GPUs get the mode. They do only if Slurm gave them to this
+// job alone. A task that would run without its mode is refused.
 func Decide(f Facts) Decision {
 	s := newStep(f)
 	if s.needsJob() && f.Job == nil {
@@ -99,10 +100,19 @@ func (d *Decision) decideWithDriver(s step) {
 
 // The reasons that are about a task's own cards.
 var (
-	errOtherVendor = &Reason{Cause: "they are not NVIDIA's, and have no compute modes", Advice: "ask for shared, or for no mode"}
-	errMIG         = &Reason{Cause: "a MIG instance has no compute modes", Advice: "ask for shared, for no mode, or for a GPU without MIG"}
-	errMIGDaemon   = &Reason{Cause: "MIG is on, and the daemon is for whole GPUs", Advice: "use a GPU without MIG, or ask for no mode"}
-	errNoDevice    = &Reason{
+	errOtherVendor = &Reason{
+		Cause:  "they are not NVIDIA's, and have no compute modes",
+		Advice: "ask for shared, or for no mode",
+	}
+	errMIG = &Reason{
+		Cause:  "a MIG instance has no compute modes",
+		Advice: "ask for shared, for no mode, or for a GPU without MIG",
+	}
+	errMIGDaemon = &Reason{
+		Cause:  "MIG is on, and the daemon is for whole GPUs",
+		Advice: "use a GPU without MIG, or ask for no mode",
+	}
+	errNoDevice = &Reason{
 		"the task can use no /dev/nvidiaN", "is the NVIDIA driver loaded?",
 		"correct File= in gres.conf, or keep the node out with node_allow=none:NODE",
 	}
@@ -143,7 +153,8 @@ func (s step) decideTask(found found, reason *Reason) Task {
 	return Task{Verdict: Claim, GPUs: found.gpus}
 }
 
-// Verify is the second half of the verdict LeaveUnchanged, for one GPU. A MIG instance counts as shared.
+// Verify returns an error unless a GPU that is left unchanged has the requested
+// mode already. A MIG instance counts as shared.
 func (d Decision) Verify(gpu nvidia.GPU, modeOf func(uuid string) (nvidia.Mode, error)) (err error) {
 	mode := nvidia.Shared
 	if !gpu.MIG {
@@ -172,8 +183,8 @@ func (s step) all(task Task) []Task { return slices.Repeat([]Task{task}, len(s.T
 // Numbers returns Slurm's numbers for the step's GPUs, or else for its job's.
 func (d Decision) Numbers() []int { return d.step.numbers }
 
-// OfStep returns the whole GPUs of all the tasks. If the worker can open no more GPUs than Slurm
-// gave the step, those are all the step's, so it also returns those that no task is bound to.
+// OfStep returns the GPUs of all the tasks, except those with MIG. A step can also have a GPU to which no task is
+// bound. That GPU is included if the worker's own device cgroup shows it to be the step's.
 func (d Decision) OfStep() nvidia.GPUs {
 	s := d.step
 	var devices []int

@@ -1,6 +1,6 @@
-// Package decide says what becomes of each task's request. The launch of a step and gpu-cmode check both
-// ask it. This file has the question and the answer, and decide.go the flow. owner.go asks whether the
-// step's GPUs are its job's alone, and cards.go which cards they are.
+// Package decide says what becomes of each task's request. The launch of a step and gpu-cmode check both ask
+// it. This file has the question and the answer, and decide.go the flow. owner.go asks whether the step's GPUs
+// are its job's alone, and cards.go which cards they are.
 package decide
 
 import (
@@ -13,7 +13,7 @@ import (
 type Ask struct {
 	config.Request
 	Source Source
-	// JobWide says that it is the extern step's, for all of the job's GPUs on this node.
+	// JobWide says that this is the extern step's request, which is for all of the job's GPUs on this node.
 	JobWide bool
 	// Outer is the job's mode or, if that is not known, the mode of the script that has started the step.
 	Outer config.Request
@@ -28,10 +28,10 @@ type Source int
 
 // The sources.
 const (
-	FromOption    Source = iota // it was given to this command
-	FromVariable                // so it may be inherited
-	FromJob                     // the step has none of its own
-	FromPartition               // its default
+	FromOption    Source = iota // --gpu_cmode on this command
+	FromVariable                // SLURM_GPU_CMODE, which the step may have inherited
+	FromJob                     // the step has no request, but its sbatch or salloc had one
+	FromPartition               // partition_default=
 )
 
 // Asks reports whether there is a request, valid or not.
@@ -59,10 +59,13 @@ type Facts struct {
 	Node inventory.Inventory // as the worker finds it
 
 	Tasks []inventory.Access
-	// WorkerInStep says that the worker is in the step's device cgroup. In a numbered step on cgroup v2, it is in the job's.
+	// WorkerInStep says that the worker is in the step's device cgroup. For an srun's
+	// step on cgroup v2, the worker is only in the job's.
 	WorkerInStep bool
 
-	AwaitsRepair bool  // some GPU of the node does, and a step with no request must know whether that GPU is its job's
+	// AwaitsRepair says that some GPU of the node waits for a repair. Even a step with
+	// no request must then know its GPUs.
+	AwaitsRepair bool
 	Err          error // why no claim can be made on this node
 
 	Job *Job // it is slow to get, so it is nil until a Decision needs it
@@ -103,7 +106,7 @@ type Verdict int
 // The verdicts.
 const (
 	Nothing        Verdict = iota // there is nothing to set: repair the GPUs, and run
-	Claim                         // the GPUs are the job's alone
+	Claim                         // the GPUs are the job's alone: set their mode
 	LeaveUnchanged                // the GPUs may be another job's too: run only if they have the mode already
 	Refuse
 )

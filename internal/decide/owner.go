@@ -48,7 +48,8 @@ func (s step) reasonInOwner() *Reason {
 	case s.reasonInSharing() != nil:
 		return s.reasonInSharing()
 	case s.slurm.GresConf.NoDevices && s.Job != nil && (s.Job.Err != nil || s.numbers != nil):
-		return forSite("gres.conf gives the node's GPUs no device files", "see that gres.conf has File=, with each card's /dev/nvidiaN")
+		const advice = "see that gres.conf has File=, with each card's /dev/nvidiaN"
+		return forSite("gres.conf gives the node's GPUs no device files", advice)
 	case s.Job != nil && s.Job.Err != nil:
 		return jobsGPUsAreUnknown(s.Job.Err)
 	case s.numberList == "" && s.Ask.Source == FromOption && !s.Ask.JobWide:

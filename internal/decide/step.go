@@ -25,7 +25,7 @@ type step struct {
 
 func newStep(f Facts) step {
 	s := step{Facts: f, slurm: f.Node.Slurm, tasks: inventory.Union(f.Tasks)}
-	// Where Slurm sets no variable, the step has whatever its user has exported.
+	// Where File= names plain files, Slurm sets no variable, and the step has whatever its user has exported.
 	s.hasOwnGPUs = f.Assigned != "" && !s.slurm.GresConf.NoDevices
 	switch {
 	case s.reasonInNode() != nil && f.Ask.Asks():
@@ -46,15 +46,17 @@ func (s step) isRestricted() bool { return s.Node.Own.IsRestricted() || s.tasks.
 // hasDeviceCgroup is also true for a step that has the whole node, to which nothing is denied.
 func (s step) hasDeviceCgroup() bool { return s.slurm.Constrained || s.isRestricted() }
 
-// instances returns how many of the step's GPUs are MIG instances. A user can forge such names, but that never makes us change more GPUs.
+// instances returns how many of the step's GPUs are MIG instances. A user can forge
+// such names, but that never makes us change more GPUs.
 func (s step) instances() int { return len(s.visibleWith("MIG-")) }
 
 func (s step) visibleWith(prefix string) []string {
-	return slices.DeleteFunc(slices.Clone(s.Visible), func(name string) bool { return !strings.HasPrefix(name, prefix) })
+	lacksPrefix := func(name string) bool { return !strings.HasPrefix(name, prefix) }
+	return slices.DeleteFunc(slices.Clone(s.Visible), lacksPrefix)
 }
 
-// maxList is less than what the hook passes on of a variable, so that a list which it
-// had to cut is never taken for a whole one.
+// maxList is less than the 1024 bytes that a hook passes on of a variable. So a list
+// that the hook has cut is never taken for a whole one.
 const maxList = 1000
 
 // parseList reads Slurm's list of GPUs, such as "0,2,3".

@@ -14,7 +14,8 @@ import (
 type Gres struct {
 	// Devices has the device behind each GPU that gres.conf names, or NoCard.
 	Devices []int
-	// NamesAll says that Slurm gives jobs no other card. Where that cannot be told from a mistake, it is false.
+	// NamesAll says that gres.conf names every card that Slurm gives to jobs, so any other card is left out
+	// on purpose. It is false where that cannot be told from a mistake.
 	NamesAll bool
 	// NVIDIA is how many of the GPUs in Gres= should be NVIDIA's.
 	NVIDIA int

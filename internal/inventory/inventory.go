@@ -25,7 +25,8 @@ type Inventory struct {
 // Read looks at the host under root, but does not ask its driver. Outside tests, probe is Probe.
 func Read(root string, slurm slurmconf.Node, probe func(root string, paths []string) Answer) Inventory {
 	files := ListFiles(root)
-	return Inventory{Slurm: slurm, Files: files, Own: files.Access(probe(root, files.Paths())), Gres: readGres(root, slurm, files)}
+	own := files.Access(probe(root, files.Paths()))
+	return Inventory{Slurm: slurm, Files: files, Own: own, Gres: readGres(root, slurm, files)}
 }
 
 // WithDriver adds the driver's list, or the reason why there is none.
@@ -86,7 +87,8 @@ func (inv Inventory) Mismatch() *Mismatch {
 	return nil
 }
 
-// SlurmsDevices returns the device of each GPU that Slurm assigns to jobs, or NoCard. Slurm drops those that Gres= does not count.
+// SlurmsDevices returns the device of each GPU that Slurm assigns to jobs, or NoCard.
+// Slurm drops the GPUs that Gres= does not count.
 func (inv Inventory) SlurmsDevices() []int {
 	devices := inv.Gres.Devices
 	if !inv.Gres.NamesAll && inv.Slurm.DetectsNVIDIA() {
@@ -98,7 +100,8 @@ func (inv Inventory) SlurmsDevices() []int {
 	return devices
 }
 
-// LikelyIndex guesses the driver's index of a device, without the driver. outside is its index outside any device cgroup, or nil.
+// LikelyIndex guesses the driver's index of a device, without the driver. outside is the device's
+// index as a process outside any device cgroup has seen it, or nil.
 func (inv Inventory) LikelyIndex(device int, outside *int) int {
 	if outside != nil && !inv.Own.IsRestricted() {
 		return *outside

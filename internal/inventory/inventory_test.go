@@ -63,7 +63,7 @@ func TestCardIsUnmanagedOnlyWhereThatCannotBeAMistake(t *testing.T) {
 
 func TestDriverIsComparedWithGresInBothDirections(t *testing.T) {
 	card := func(device int) nvidia.GPU { return nvidia.GPU{Device: device} }
-	lost, hidden := nvidia.GPU{Err: assert.AnError}, nvidia.GPU{Err: nvidia.ErrFenced}
+	lost, hidden := nvidia.GPU{Err: assert.AnError}, nvidia.GPU{Err: nvidia.ErrDenied}
 	all, display := Access{Usable: []int{0, 1, 2}}, Gres{Devices: []int{0, 1}, NamesAll: true}
 	for name, c := range map[string]struct {
 		gres Gres

@@ -48,20 +48,20 @@ func jobCgroups(tasks string) (jobs []Cgroup) {
 
 func (c Cgroup) hasLeaf() bool { return c.Controller == "" || c.Controller == "freezer" }
 
-func (d Daemon) leafName() string { return filepath.Base(d.Folder) }
+func (d Daemon) leafName() string { return filepath.Base(d.Directory) }
 
 func (d Daemon) enterCgroups() error {
 	for _, c := range d.Cgroups {
-		folder, _ := mounts().Find(c.Controller, c.Path)
+		path, _ := mounts().Find(c.Controller, c.Path)
 		var err error
-		if folder == "" {
+		if path == "" {
 			err = fmt.Errorf("no mount shows %s:%s", c.Controller, c.Path)
 		} else if c.hasLeaf() {
-			folder = filepath.Join(folder, d.leafName())
-			err = os.Mkdir(folder, 0o755)
+			path = filepath.Join(path, d.leafName())
+			err = os.Mkdir(path, 0o755)
 		}
 		if err == nil {
-			err = os.WriteFile(folder+"/cgroup.procs", []byte(strconv.Itoa(d.PID)), 0)
+			err = os.WriteFile(path+"/cgroup.procs", []byte(strconv.Itoa(d.PID)), 0)
 		}
 		if err != nil {
 			return fmt.Errorf("cannot move the MPS daemon into the job's cgroup: %w", err)

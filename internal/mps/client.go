@@ -12,10 +12,10 @@ import (
 // Client is what a task needs in its environment.
 type Client struct {
 	Pipes string
-	// Visible, unless empty, replaces CUDA_VISIBLE_DEVICES: a client counts numbers within
-	// the daemon's GPUs, which Slurm does not.
+	// Visible, unless empty, replaces CUDA_VISIBLE_DEVICES. For an MPS client, "0" means the daemon's
+	// first GPU, which need not be the GPU that Slurm means by "0".
 	Visible string
-	// Renames holds pairs of a name that Slurm may use and a UUID. Without a fence, only
+	// Renames holds pairs of a name that Slurm may use and a UUID. Without a device cgroup, only
 	// Slurm's own value tells whether a task is bound to just some of the step's GPUs.
 	Renames []string
 }
@@ -26,23 +26,24 @@ func (d Daemon) Client(gpus nvidia.GPUs) *Client {
 	c := &Client{Pipes: d.TasksPipes()}
 	if len(gpus) != len(d.GPUs) {
 		c.Visible = gpus.UUIDs()
-	} else if d.Unfenced {
+	} else if d.NoDeviceCgroup {
 		c.Visible = numbers(len(gpus))
 	}
 	for _, gpu := range gpus {
-		if d.Unfenced {
+		if d.NoDeviceCgroup {
 			c.Renames = append(c.Renames, fmt.Sprint(gpu.Index), gpu.UUID, gpu.UUID, gpu.UUID)
 		}
 	}
 	return c
 }
 
-// guest is Client for a task that does not hold the daemon, and so may outlive it. Another daemon can then take
-// the job's name. And with no daemon and no fence, a number counts among all the GPUs of the node.
+// guest is Client for a task that does not hold the daemon, and so may outlive it. Such a task must not get
+// the job's link, which can pass to another daemon. Without a device cgroup it may also need UUIDs: once
+// the daemon has gone, "0" means the node's first GPU.
 func (d Daemon) guest(gpus nvidia.GPUs) *Client {
 	c := d.Client(gpus)
 	c.Pipes = d.Pipes()
-	if d.Unfenced && slices.ContainsFunc(gpus, func(gpu nvidia.GPU) bool { return gpu.Index >= len(gpus) }) {
+	if d.NoDeviceCgroup && slices.ContainsFunc(gpus, func(gpu nvidia.GPU) bool { return gpu.Index >= len(gpus) }) {
 		c.Visible = gpus.UUIDs()
 	}
 	return c
@@ -56,12 +57,14 @@ func numbers(count int) string {
 	return strings.Join(names, ",")
 }
 
-// Pick returns the daemon for a task that can use these devices, in a step to which Slurm has assigned so
-// many GPUs. If the task's GPUs have daemons but none can serve it, it returns a warning.
-func (all Holds) Pick(usable []int, assigned int, isSteps func(device, index int) bool, inherited string) (client *Client, warning string) {
+// Pick returns the daemon for a task that can open the usable devices. assigned is how many GPUs Slurm gave its step.
+// If the task's GPUs have daemons but none can serve it, Pick returns a warning.
+func (all Holds) Pick(
+	usable []int, assigned int, isSteps func(device, index int) bool, inherited string,
+) (client *Client, warning string) {
 	for _, daemon := range all {
 		gpus := slices.DeleteFunc(slices.Clone(daemon.GPUs), func(gpu nvidia.GPU) bool {
-			return !slices.Contains(usable, gpu.Device) || (daemon.Unfenced && !isSteps(gpu.Device, gpu.Index))
+			return !slices.Contains(usable, gpu.Device) || (daemon.NoDeviceCgroup && !isSteps(gpu.Device, gpu.Index))
 		})
 		// A client sees no GPU beyond its daemon's, so the task would lose the others.
 		servesAll := len(gpus) >= min(len(usable), assigned)

@@ -17,9 +17,9 @@ import (
 const (
 	// PipesVar tells a CUDA program where its daemon is.
 	PipesVar = "CUDA_MPS_PIPE_DIRECTORY"
-	// folderPrefix is also in spank/step.c. Containers pass /dev/shm on, but not /run or /tmp.
-	folderPrefix = "/dev/shm/gpu_cmode."
-	folderFormat = folderPrefix + "%d.%016x" // the job, and a random number
+	// directoryPrefix is also in spank/step.c. Containers pass /dev/shm on, but not /run or /tmp.
+	directoryPrefix = "/dev/shm/gpu_cmode."
+	directoryFormat = directoryPrefix + "%d.%016x" // the job, and a random number
 )
 
 // User is whose daemon it is.
@@ -31,31 +31,33 @@ type User struct {
 
 // Daemon is root's record of a daemon. Later versions must be able to read it.
 type Daemon struct {
-	Version  int         `json:"version"`
-	Dir      string      `json:"dir"`    // the directory of the step that has this copy of the record
-	Folder   string      `json:"folder"` // root's, with two directories of the user's in it
-	Inode    [2]uint64   `json:"inode"`  // of Folder, with its device; 0 while Folder is empty
-	GPUs     nvidia.GPUs `json:"gpus"`
-	Unfenced bool        `json:"unfenced"`
+	Version        int         `json:"version"`
+	StepDir        string      `json:"dir"`    // the directory of the step that has this copy of the record
+	Directory      string      `json:"folder"` // root's, with two directories of the user's in it
+	Inode          [2]uint64   `json:"inode"`  // of Directory, with its device; 0 while Directory is empty
+	GPUs           nvidia.GPUs `json:"gpus"`
+	NoDeviceCgroup bool        `json:"unfenced"`
 	User
 	PID int `json:"pid"` // also its session's; 0 until it is about to start
 
-	Starting bool     `json:"starting,omitempty"` // no step may join it: it has not answered yet, or is being stopped
-	Named    bool     `json:"named,omitempty"`    // it has the job's name or, before its start, is to take that name
-	Cgroups  []Cgroup `json:"cgroups,omitempty"`
-	Logs     string   `json:"logs,omitempty"` // the LogsVar of the step that started it
+	// Closed says that no step may join the daemon: it has not answered yet, or it is being stopped.
+	Closed bool `json:"starting,omitempty"`
+	// Named says that the job's link, /dev/shm/gpu_cmode.JOB, leads to this daemon, or is to once it has started.
+	Named   bool     `json:"named,omitempty"`
+	Cgroups []Cgroup `json:"cgroups,omitempty"`
+	Logs    string   `json:"logs,omitempty"` // the LogsVar of the step that started it
 }
 
 // New describes a daemon that has not started.
-func New(dir string, job uint32, gpus []nvidia.GPU, unfenced bool) Daemon {
+func New(dir string, job uint32, gpus []nvidia.GPU, noDeviceCgroup bool) Daemon {
 	// Seeded by the kernel, so nobody can take the name first. crypto/rand would slow every srun's start.
-	folder := fmt.Sprintf(folderFormat, job, rand.Uint64())
-	return Daemon{Version: rundir.Version, Dir: dir, Folder: folder, GPUs: gpus, Unfenced: unfenced}
+	path := fmt.Sprintf(directoryFormat, job, rand.Uint64())
+	return Daemon{Version: rundir.Version, StepDir: dir, Directory: path, GPUs: gpus, NoDeviceCgroup: noDeviceCgroup}
 }
 
 // Job returns the id of the job that it belongs to.
 func (d Daemon) Job() (job uint32) {
-	_, _ = fmt.Sscanf(d.Folder, folderPrefix+"%d.", &job) // Valid has seen to that
+	_, _ = fmt.Sscanf(d.Directory, directoryPrefix+"%d.", &job) // Valid has seen to that
 	return job
 }
 
@@ -78,13 +80,13 @@ func (d Daemon) HasAll(devices []int) bool {
 }
 
 // isSame reports whether two records are copies for one daemon.
-func (d Daemon) isSame(other Daemon) bool { return d.Folder == other.Folder }
+func (d Daemon) isSame(other Daemon) bool { return d.Directory == other.Directory }
 
 // step returns the name of the directory that has this copy.
-func (d Daemon) step() string { return filepath.Base(d.Dir) }
+func (d Daemon) step() string { return filepath.Base(d.StepDir) }
 
 // Pipes returns the directory of its sockets.
-func (d Daemon) Pipes() string { return d.Folder + "/" + pipesName }
+func (d Daemon) Pipes() string { return d.Directory + "/" + pipesName }
 
 // IsOurs reports whether a value of PipesVar is from this plugin, and not a user's own.
-func IsOurs(pipes string) bool { return strings.HasPrefix(pipes, folderPrefix) }
+func IsOurs(pipes string) bool { return strings.HasPrefix(pipes, directoryPrefix) }

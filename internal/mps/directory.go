@@ -40,21 +40,21 @@ func (dir *directory) close() {
 	}
 }
 
-func (d Daemon) notOurs() error { return errors.New(d.Folder + " is not the daemon's directory") }
+func (d Daemon) notOurs() error { return errors.New(d.Directory + " is not the daemon's directory") }
 
 // openAt opens whatever directory of root's has the daemon's path below root.
 func (d Daemon) openAt(root string) (*directory, error) {
-	shm, err := unix.Open(root+filepath.Dir(d.Folder), unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	shm, err := unix.Open(root+filepath.Dir(d.Directory), unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", filepath.Dir(d.Folder), err)
+		return nil, fmt.Errorf("%s: %w", filepath.Dir(d.Directory), err)
 	}
-	dir := &directory{shm: shm, name: filepath.Base(d.Folder)}
+	dir := &directory{shm: shm, name: filepath.Base(d.Directory)}
 	fd, err := unix.Openat(shm, dir.name, unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
 		_ = unix.Close(shm)
-		return nil, fmt.Errorf("%s: %w", d.Folder, err)
+		return nil, fmt.Errorf("%s: %w", d.Directory, err)
 	}
-	dir.File = os.NewFile(uintptr(fd), d.Folder)
+	dir.File = os.NewFile(uintptr(fd), d.Directory)
 	err = unix.Fstat(fd, &dir.info)
 	if err != nil || dir.info.Uid != 0 || dir.info.Mode&0o022 != 0 {
 		dir.close()
@@ -64,7 +64,7 @@ func (d Daemon) openAt(root string) (*directory, error) {
 }
 
 // makeDirectory needs no descriptor: mkdir follows no link at the end of its path, and changes nothing that exists.
-func (d Daemon) makeDirectory() error { return os.Mkdir(d.Folder, 0o700) }
+func (d Daemon) makeDirectory() error { return os.Mkdir(d.Directory, 0o700) }
 
 // openNew opens what makeDirectory has made. It fails if something else has taken its place.
 func (d Daemon) openNew() (*directory, error) {
@@ -86,8 +86,8 @@ func (dir *directory) isEmpty() bool {
 	return errors.Is(err, io.EOF)
 }
 
-// findDirectory opens the directory that the record is about, or returns nil. If the job has its own
-// /dev/shm, we can reach it only through /proc/PID/root of a daemon's process. If none is left, Slurm removes that /dev/shm.
+// findDirectory opens the directory that the record is about, or returns nil. If the job has its own /dev/shm, we can
+// reach it only through /proc/PID/root of a daemon's process. If no such process is left, Slurm removes that /dev/shm.
 func (d Daemon) findDirectory(alive []*os.Process) *directory {
 	roots := []string{""}
 	if len(alive) > 0 {

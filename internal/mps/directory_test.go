@@ -21,8 +21,8 @@ var swaps = map[string]string{
 
 // swap renames the daemon's directory, and returns a function that describes what has taken its place.
 func (n *node) swap(d Daemon, with string) (describe func() string) {
-	n.t.Cleanup(func() { _ = os.RemoveAll(d.Folder + ".x") })
-	set := "D=" + d.Folder + " V=" + n.root + "/victim; "
+	n.t.Cleanup(func() { _ = os.RemoveAll(d.Directory + ".x") })
+	set := "D=" + d.Directory + " V=" + n.root + "/victim; "
 	n.shell(set + "mkdir -m 755 $V $V/pipes $V/logs; echo precious >$V/output; mv $D $D.x; " + with)
 	return func() string { return n.shell(set + "find $D $V -printf '%p %U %m %s\\n' | sort") }
 }
@@ -35,7 +35,7 @@ func TestDirectoryThatIsSwappedBeforeItIsOpenedIsRefused(t *testing.T) {
 		describe := n.swap(d, with)
 		before := describe()
 		_, err := d.openNew()
-		assert.ErrorContains(t, err, d.Folder, name)
+		assert.ErrorContains(t, err, d.Directory, name)
 		require.NoError(t, d.Stop(time.Minute, n.NvidiaPath, n.Log), "as after the helper was killed there")
 		assert.Equal(t, before, describe(), name)
 	}
@@ -54,13 +54,13 @@ func TestDirectoryThatIsSwappedAfterItIsOpenedIsStillTheOneThatRootWrites(t *tes
 		require.NoError(t, err)
 		require.NoError(t, output.Close())
 		assert.Equal(t, before, describe(), name)
-		assert.Equal(t, "0:711 54321:700 0:600 54321:700", n.shell("cd "+d.Folder+".x; stat -c %u:%a . logs output pipes | xargs"), name)
+		assert.Equal(t, "0:711 54321:700 0:600 54321:700", n.shell("cd "+d.Directory+".x; stat -c %u:%a . logs output pipes | xargs"), name)
 
-		n.shell("touch " + n.root + "/victim/pipes/control " + d.Folder + ".x/pipes/litter")
+		n.shell("touch " + n.root + "/victim/pipes/control " + d.Directory + ".x/pipes/litter")
 		assert.False(t, dir.hasSocket(), name)
 		_ = d.removeDirectory(dir) // the name is no longer ours to remove
 		dir.close()
-		assert.Empty(t, n.shell("ls -A "+d.Folder+".x"), name)
+		assert.Empty(t, n.shell("ls -A "+d.Directory+".x"), name)
 		assert.Equal(t, "precious", n.shell("cat victim/output; test -e victim/pipes/control"), name)
 	}
 }
@@ -83,7 +83,7 @@ func TestEmptyDirectoryOfAKilledHelperIsRemoved(t *testing.T) {
 	d := n.order("7.0.a", 0).Daemon
 	require.NoError(t, d.makeDirectory())
 	require.NoError(t, d.Stop(time.Minute, n.NvidiaPath, n.Log))
-	assert.NoDirExists(t, d.Folder)
+	assert.NoDirExists(t, d.Directory)
 }
 
 func TestUsersFilesAreNeverRemovedWithRootsRights(t *testing.T) {

@@ -15,7 +15,7 @@ import (
 
 // Order is what a step asks of its helper.
 type Order struct {
-	// Daemon is the one to start, unless the job has one. Its Dir is the step's directory.
+	// Daemon is the one to start, unless the job has one. Its StepDir is the step's directory.
 	Daemon
 	Logs Logs
 	CPUs string // the job's on this node, as in "0-3,8"; empty if Slurm does not say
@@ -54,7 +54,9 @@ func (k *Keeper) Hold(ctx context.Context, order Order) (Started, error) {
 
 // joinOrReserve copies the record of the job's daemon into the step's directory. If there is no daemon
 // it takes startLock, or returns rundir.ErrBusy. Meanwhile it has recordsLock on the given devices.
-func (k *Keeper) joinOrReserve(ctx context.Context, order Order, devices []int) (joined *Daemon, doneStarting func(), err error) {
+func (k *Keeper) joinOrReserve(
+	ctx context.Context, order Order, devices []int,
+) (joined *Daemon, doneStarting func(), err error) {
 	unlock, err := k.lock(ctx, recordsLock, devices)
 	if err != nil {
 		return nil, nil, fmt.Errorf("cannot lock the MPS daemon's records: %w", err)
@@ -79,7 +81,7 @@ func (k *Keeper) joinOrReserve(ctx context.Context, order Order, devices []int) 
 		return k.joinOrReserve(ctx, order, all[0].Devices())
 	}
 	daemon := all[0].Daemon
-	daemon.Dir = order.Dir
+	daemon.StepDir = order.StepDir
 	if err := daemon.Save(); err != nil {
 		return nil, nil, err
 	}
@@ -95,7 +97,8 @@ func (k *Keeper) connect(ctx context.Context, d Daemon, logs Logs) (Started, err
 		return joined, errors.New("the job's MPS daemon runs, but does not answer: submit the job again")
 	}
 	if logs.Asked != "" && logs.Asked != d.Logs {
-		joined.Warning = LogsVar + " has no effect, since the job's MPS daemon runs already: set it before you submit the job"
+		joined.Warning = LogsVar + " has no effect, since the job's MPS daemon runs already: " +
+			"set it before you submit the job"
 	}
 	return joined, nil
 }

@@ -60,8 +60,11 @@ func (k *Keeper) Of(job uint32, devices []int) (Holds, error) {
 		copies, _ := k.copiesIn(steps)
 		for _, copied := range copies {
 			if daemon.isSame(copied) && k.isHold(copied) {
-				isScript := strings.Contains(copied.step(), ".batch.") || strings.Contains(copied.step(), ".interactive.")
-				daemon.Died, daemon.ByScript, daemon.BySteps = true, daemon.ByScript || isScript, daemon.BySteps || !isScript
+				step := copied.step()
+				isScript := strings.Contains(step, ".batch.") || strings.Contains(step, ".interactive.")
+				daemon.Died = true
+				daemon.ByScript = daemon.ByScript || isScript
+				daemon.BySteps = daemon.BySteps || !isScript
 			}
 		}
 	}
@@ -100,7 +103,7 @@ func (k *Keeper) copiesIn(steps []string) (all []Daemon, first error) {
 
 // isHold reports whether a copy of a record keeps its daemon running, and lets other steps join it.
 func (k *Keeper) isHold(copied Daemon) bool {
-	return copied.PID != 0 && !copied.Starting && k.IsLive(copied.step())
+	return copied.PID != 0 && !copied.Closed && k.IsLive(copied.step())
 }
 
 // HasRecords reports whether a step's directory may still be needed to find a daemon.
@@ -131,7 +134,9 @@ func (k *Keeper) lock(ctx context.Context, kind string, devices []int) (unlock f
 	return unlock, err
 }
 
-func (k *Keeper) lockWith(lock func(path string) (func(), error), kind string, devices []int) (unlock func(), err error) {
+func (k *Keeper) lockWith(
+	lock func(path string) (func(), error), kind string, devices []int,
+) (unlock func(), err error) {
 	var unlocks []func()
 	unlock = sync.OnceFunc(func() {
 		for _, one := range unlocks {

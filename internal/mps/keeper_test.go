@@ -30,7 +30,7 @@ func TestDaemonStaysUntilItsLastHolderIsReleased(t *testing.T) {
 	assert.Empty(t, n.release("7.0.a"))
 	assert.False(t, runs(d.PID))
 	assert.Empty(t, n.records())
-	assert.NoDirExists(t, d.Folder)
+	assert.NoDirExists(t, d.Directory)
 }
 
 func TestStepTouchesNoDaemonOfAnotherJobOrGPU(t *testing.T) {
@@ -136,7 +136,7 @@ func TestHoldThatCannotBeReadKeepsTheDaemon(t *testing.T) {
 	assert.Equal(t, []string{n.Dir.Step("7.1.a/mps0")}, n.records())
 }
 
-func TestRecordsInAFolderThatOthersCanWriteStopNothing(t *testing.T) {
+func TestRecordsInADirectoryThatOthersCanWriteStopNothing(t *testing.T) {
 	n := newNode(t)
 	d := n.hold("7.0.a", 0)
 	n.shell("chmod 777 run/gpu_cmode")
@@ -186,7 +186,7 @@ func TestDaemonsThatKeepFailingToStartLeaveNothingAndGetAWarning(t *testing.T) {
 		failed, err := n.try(n.order(fmt.Sprint(job, ".0.a"), 0))
 		assert.ErrorContains(t, err, "the MPS daemon did not start: exit status 1")
 		assert.False(t, failed.hasProcesses())
-		assert.NoDirExists(t, failed.Folder)
+		assert.NoDirExists(t, failed.Directory)
 		assert.Empty(t, n.records())
 		assert.Regexp(t, warning, n.Status(0, time.Minute).Warning)
 	}

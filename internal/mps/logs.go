@@ -31,8 +31,8 @@ type Logs struct {
 	Name  string // for the job, the step and the node
 }
 
-// folderFor names the directory of one daemon's logs.
-func (l Logs) folderFor(d Daemon) string {
+// directoryFor names the directory of one daemon's logs.
+func (l Logs) directoryFor(d Daemon) string {
 	name := l.Name
 	for _, device := range d.Devices() {
 		name += fmt.Sprint(".nvidia", device)
@@ -43,27 +43,29 @@ func (l Logs) folderFor(d Daemon) string {
 	return l.Cwd + "/" + l.Asked + "/" + name
 }
 
-func (d Daemon) privateLogs() string { return d.Folder + "/" + logsName }
+func (d Daemon) privateLogs() string { return d.Directory + "/" + logsName }
 
 // makeLogs returns the directory for the daemon's logs, and a warning if it is not the one asked for.
-func (d Daemon) makeLogs(ctx context.Context, p programs, logs Logs) (folder, warning string) {
+func (d Daemon) makeLogs(ctx context.Context, p programs, logs Logs) (path, warning string) {
 	if logs.Asked == "" {
 		return d.privateLogs(), ""
 	}
-	folder, cause := logs.folderFor(d), "the path is too long"
+	path, cause := logs.directoryFor(d), "the path is too long"
 	if len(logs.Asked) <= maxLogsPath {
-		output, err := d.shell(ctx, p, timed.Left(ctx)/2, `mkdir -p -- "$1" && : >>"$1/control.log"`, folder)
+		output, err := d.shell(ctx, p, timed.Left(ctx)/2, `mkdir -p -- "$1" && : >>"$1/control.log"`, path)
 		if err == nil {
-			return folder, ""
+			return path, ""
 		}
 		cause = cmp.Or(strings.TrimSpace(output[strings.LastIndex(output, ":")+1:]), "no answer in time")
 	}
-	return d.privateLogs(), fmt.Sprintf("the MPS daemon's logs are not kept: cannot write to %s=%.200q: %.100s", LogsVar, logs.Asked, cause)
+	const format = "the MPS daemon's logs are not kept: cannot write to %s=%.200q: %.100s"
+	return d.privateLogs(), fmt.Sprintf(format, LogsVar, logs.Asked, cause)
 }
 
 // lastWords returns the ends of the daemon's log and of its output, for an error.
 func (d Daemon) lastWords(p programs, logs string, output *os.File) string {
-	log, _ := d.shell(context.Background(), p, time.Second, `exec tail -c "$2" -- "$1/control.log" 2>/dev/null`, logs, fmt.Sprint(maxQuoted))
+	const tail = `exec tail -c "$2" -- "$1/control.log" 2>/dev/null`
+	log, _ := d.shell(context.Background(), p, time.Second, tail, logs, fmt.Sprint(maxQuoted))
 	printed := make([]byte, maxQuoted/2)
 	if info, err := output.Stat(); err == nil {
 		n, _ := output.ReadAt(printed, max(info.Size()-int64(len(printed)), 0))
@@ -77,7 +79,9 @@ func (d Daemon) lastWords(p programs, logs string, output *os.File) string {
 }
 
 // shell runs one of our scripts as the user, and returns its output. The user's text is only an argument.
-func (d Daemon) shell(ctx context.Context, p programs, limit time.Duration, script string, args ...string) (string, error) {
+func (d Daemon) shell(
+	ctx context.Context, p programs, limit time.Duration, script string, args ...string,
+) (string, error) {
 	ctx, stop := context.WithTimeout(ctx, limit)
 	defer stop()
 	return timed.Start(func() (string, error) {

@@ -24,7 +24,7 @@ func daemon(dir string, devices ...int) Daemon {
 	return d
 }
 
-func TestProcessIsTheDaemonsOnlyWithItsUserSessionAndFolder(t *testing.T) {
+func TestProcessIsTheDaemonsOnlyWithItsUserSessionAndDirectory(t *testing.T) {
 	d := daemon("", 0)
 	with := func(entries ...string) func() []string { return func() []string { return entries } }
 	ours := with("PATH=/bin", PipesVar+"="+d.Pipes())
@@ -46,8 +46,8 @@ func TestProcessIsTheDaemonsOnlyWithItsUserSessionAndFolder(t *testing.T) {
 	assert.False(t, d.owns(process{1004, "0", false, ours}), "a daemon that never started")
 }
 
-func TestRecordMayNameOnlyAFolderThatWeMake(t *testing.T) {
-	for folder, valid := range map[string]bool{
+func TestRecordMayNameOnlyADirectoryThatWeMake(t *testing.T) {
+	for directory, valid := range map[string]bool{
 		"/dev/shm/gpu_cmode.7.0123456789abcdef":               true,
 		"/dev/shm/gpu_cmode.7.0000000000000001":               true,
 		"/dev/shm/gpu_cmode.7.0123456789abcdef/pipes":         false,
@@ -57,8 +57,8 @@ func TestRecordMayNameOnlyAFolderThatWeMake(t *testing.T) {
 		"":                                                    false,
 	} {
 		d := daemon("", 0)
-		d.Folder = folder
-		assert.Equal(t, valid, d.Valid(), folder)
+		d.Directory = directory
+		assert.Equal(t, valid, d.Valid(), directory)
 	}
 	roots, empty := daemon("", 0), daemon("")
 	roots.UID = 0
@@ -99,13 +99,13 @@ func TestTaskSeesUUIDsOnlyIfItHasPartOfItsDaemonsGPUs(t *testing.T) {
 	d := daemon("", 2, 3)
 	assert.Empty(t, d.Client(d.GPUs).Visible, "Slurm's own numbers are right")
 	assert.Equal(t, "GPU-d", d.Client(d.GPUs[1:]).Visible)
-	d.Unfenced = true
+	d.NoDeviceCgroup = true
 	assert.Equal(t, "0,1", d.Client(d.GPUs).Visible)
 	assert.Equal(t, "GPU-d", d.Client(d.GPUs[1:]).Visible)
 }
 
 func TestTaskThatMayOutliveItsDaemonSeesUUIDsWhereNumbersWouldThenNameOtherGPUs(t *testing.T) {
-	d := Daemon{Unfenced: true, GPUs: []nvidia.GPU{{Index: 0, UUID: "GPU-a"}, {Index: 1, UUID: "GPU-b"}}}
+	d := Daemon{NoDeviceCgroup: true, GPUs: []nvidia.GPU{{Index: 0, UUID: "GPU-a"}, {Index: 1, UUID: "GPU-b"}}}
 	assert.Equal(t, "0,1", d.guest(d.GPUs).Visible)
 	d.GPUs[1].Index = 2
 	assert.Equal(t, "GPU-a,GPU-b", d.guest(d.GPUs).Visible)

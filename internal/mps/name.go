@@ -11,10 +11,11 @@ import (
 	"gpu_cmode/internal/rundir"
 )
 
-// A launcher copies the first node's PipesVar to the other nodes, and a login over ssh knows only
-// the job's number. So on each node one daemon of a job has the same name: a link of root's to its pipes.
+// A launcher such as mpirun copies the first node's PipesVar to the other nodes, and a login over ssh
+// knows only the job's number. So on each node, one daemon of a job has the same name:
+// /dev/shm/gpu_cmode.JOB, a link of root's to that daemon's pipes.
 
-func (d Daemon) name() string { return fmt.Sprint(folderPrefix, d.Job()) }
+func (d Daemon) name() string { return fmt.Sprint(directoryPrefix, d.Job()) }
 
 // TasksPipes returns the value of PipesVar for the daemon's clients.
 func (d Daemon) TasksPipes() string {
@@ -76,7 +77,7 @@ func (d Daemon) removeName(shm int) error {
 // lockName keeps two daemons of a job from changing the name at once. Each job has its own lock,
 // since a user can stop the helper that holds it. Without /run, no other daemon starts.
 func (d Daemon) lockName() (unlock func()) {
-	if dir := rundir.Dir(filepath.Join(d.Dir, "../..")); dir.Check() == nil {
+	if dir := rundir.Dir(filepath.Join(d.StepDir, "../..")); dir.Check() == nil {
 		if unlock, err := rundir.LockForJob(dir.File("names"), d.Job()); err == nil {
 			return unlock
 		}

@@ -27,7 +27,7 @@ func (n *node) named(step string, device int) Daemon {
 func unusedJob(n *node) (job, name string) {
 	job = fmt.Sprint(4_000_000_000 + os.Getpid())
 	n.t.Cleanup(func() { n.shell("rm -rf " + name + " " + name + ".*") })
-	return job, folderPrefix + job
+	return job, directoryPrefix + job
 }
 
 func TestFirstDaemonOfAJobHasItsNameAndTakesItAlong(t *testing.T) {
@@ -75,7 +75,7 @@ func TestNameChangesOnlyUnderItsLock(t *testing.T) {
 	}
 }
 
-func TestNamesLockIsNotMadeInAFolderThatAUserControls(t *testing.T) {
+func TestNamesLockIsNotMadeInADirectoryThatAUserControls(t *testing.T) {
 	n := newNode(t)
 	d := n.order("7.0.a", 0).Daemon
 	n.shell("chown 54399 " + string(n.Dir))

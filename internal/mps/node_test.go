@@ -88,7 +88,7 @@ func (n *node) order(step string, devices ...int) Order {
 	_, _ = fmt.Sscanf(step, "%d.", &job)
 	d := New(n.Dir.Step(step), job, daemon("", devices...).GPUs, false)
 	d.User = alice
-	n.t.Cleanup(func() { _ = os.RemoveAll(d.Folder) })
+	n.t.Cleanup(func() { _ = os.RemoveAll(d.Directory) })
 	return Order{Daemon: d}
 }
 

@@ -19,9 +19,9 @@ type process struct {
 	environment func() []string
 }
 
-// owns is the proof that a process is the daemon, or something that it has started. Where a daemon
-// has no cgroup of its own, its session must do: only its descendants can be in that. The id is
-// used again once they have all ended, but not together with the user and the directory's random name.
+// owns reports whether a process is the daemon, or something that the daemon has started. If the daemon has no cgroup
+// of its own, this goes by its session, in which only its descendants can be. A session's id can be used again, so the
+// process must also have the daemon's user, and its random directory in the environment.
 func (d Daemon) owns(p process) bool {
 	if p.inLeaf {
 		return true
@@ -29,7 +29,8 @@ func (d Daemon) owns(p process) bool {
 	if d.PID == 0 || p.uid != d.UID || p.session != strconv.Itoa(d.PID) {
 		return false
 	}
-	return slices.ContainsFunc(p.environment(), func(entry string) bool { return strings.HasSuffix(entry, "="+d.Pipes()) })
+	namesPipes := func(entry string) bool { return strings.HasSuffix(entry, "="+d.Pipes()) }
+	return slices.ContainsFunc(p.environment(), namesPipes)
 }
 
 // processes returns the daemon's processes, with those of known that still run.
@@ -39,7 +40,7 @@ func (d Daemon) processes(known []*os.Process) []*os.Process {
 		if slices.ContainsFunc(found, func(p *os.Process) bool { return p.Pid == pid }) {
 			continue
 		}
-		// Before the proof: where the kernel can, this pins the process that it is about.
+		// FindProcess comes first. It opens a pidfd, so a later kill cannot hit another process with the same id.
 		if pinned, _ := os.FindProcess(pid); d.ownsPID(pid) {
 			found = append(found, pinned)
 		} else {
@@ -82,7 +83,7 @@ func (d Daemon) HasDied() bool {
 	isDaemon := func(pid int) bool {
 		return status(pid, "NSpid") == strconv.Itoa(d.PID) && status(pid, "State") != "(zombie)" && d.ownsPID(pid)
 	}
-	return d.PID != 0 && !d.Starting && !isDaemon(d.PID) && !slices.ContainsFunc(d.candidates(), isDaemon)
+	return d.PID != 0 && !d.Closed && !isDaemon(d.PID) && !slices.ContainsFunc(d.candidates(), isDaemon)
 }
 
 // ownerOf returns 0, which is no daemon's user, for a process that has gone.

@@ -20,28 +20,28 @@ var systemPath = []string{"/usr/bin", "/usr/sbin", "/bin", "/sbin", "/usr/local/
 
 // programs says where NVIDIA's programs and libraries are.
 type programs struct {
-	control string
-	folders []string // of nvidia_path=; no user can write to any
+	control     string
+	directories []string // of nvidia_path=; no user can write to any
 }
 
 func findPrograms(nvidiaPath []string) (p programs, err error) {
-	if p.folders, err = trusted.Folders(nvidiaPath); err != nil {
+	if p.directories, err = trusted.Directories(nvidiaPath); err != nil {
 		return p, err
 	}
-	if p.control, err = find("nvidia-cuda-mps-control", p.folders); err != nil {
+	if p.control, err = find("nvidia-cuda-mps-control", p.directories); err != nil {
 		return p, err
 	}
-	_, err = find("nvidia-cuda-mps-server", p.folders)
+	_, err = find("nvidia-cuda-mps-server", p.directories)
 	return p, err
 }
 
-func find(name string, folders []string) (string, error) {
-	if path, err := trusted.Find(folders, name); path != "" {
+func find(name string, directories []string) (string, error) {
+	if path, err := trusted.Find(directories, name); path != "" {
 		return path, err
 	}
-	for _, folder := range systemPath {
-		if info, err := os.Stat(filepath.Join(folder, name)); err == nil && info.Mode()&0o111 != 0 {
-			return filepath.Join(folder, name), nil
+	for _, dir := range systemPath {
+		if info, err := os.Stat(filepath.Join(dir, name)); err == nil && info.Mode()&0o111 != 0 {
+			return filepath.Join(dir, name), nil
 		}
 	}
 	return "", errors.New("cannot find " + name + ": install it, or add its directory to nvidia_path=")
@@ -51,9 +51,9 @@ func find(name string, folders []string) (string, error) {
 func (p programs) command(ctx context.Context, user User, program string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, program, args...)
 	cmd.Dir = "/"
-	cmd.Env = []string{"PATH=" + strings.Join(slices.Concat(p.folders, systemPath), ":")}
-	if len(p.folders) > 0 {
-		cmd.Env = append(cmd.Env, "LD_LIBRARY_PATH="+strings.Join(p.folders, ":"))
+	cmd.Env = []string{"PATH=" + strings.Join(slices.Concat(p.directories, systemPath), ":")}
+	if len(p.directories) > 0 {
+		cmd.Env = append(cmd.Env, "LD_LIBRARY_PATH="+strings.Join(p.directories, ":"))
 	}
 	cmd.SysProcAttr = &syscall.SysProcAttr{
 		Setsid:     true,

@@ -10,20 +10,20 @@ import (
 // Valid implements rundir.Content. Root kills and removes by this record, so its directory must be one that New names.
 func (d *Daemon) Valid() bool {
 	var job, random uint64
-	_, _ = fmt.Sscanf(d.Folder, folderFormat, &job, &random) // if this fails, so does the comparison
-	return d.Folder == fmt.Sprintf(folderFormat, job, random) && d.UID != 0 && len(d.GPUs) > 0
+	_, _ = fmt.Sscanf(d.Directory, directoryFormat, &job, &random) // if this fails, so does the comparison
+	return d.Directory == fmt.Sprintf(directoryFormat, job, random) && d.UID != 0 && len(d.GPUs) > 0
 }
 
 func recordPath(dir string, firstDevice int) string { return fmt.Sprintf("%s/mps%d", dir, firstDevice) }
 
-func (d Daemon) recordPath() string { return recordPath(d.Dir, d.GPUs[0].Device) }
+func (d Daemon) recordPath() string { return recordPath(d.StepDir, d.GPUs[0].Device) }
 
-// Save makes the step whose directory is Dir a holder of the daemon.
+// Save makes the step whose directory is StepDir a holder of the daemon.
 func (d Daemon) Save() error { return rundir.Write(d.recordPath(), &d) }
 
 // RemoveRecord undoes Save, unless the record cannot be read.
 func (d Daemon) RemoveRecord() error {
-	if copied, _ := d.CopyIn(d.Dir); copied == nil {
+	if copied, _ := d.CopyIn(d.StepDir); copied == nil {
 		return nil
 	}
 	return rundir.Remove(d.recordPath())
@@ -42,12 +42,13 @@ func read(dir string, firstDevice int) (*Daemon, error) {
 	var d Daemon
 	found, err := rundir.Read(recordPath(dir, firstDevice), &d)
 	if err != nil {
-		return nil, fmt.Errorf("%w; once its job has ended, stop the job's MPS daemon if it runs, and remove the file", err)
+		const advice = "once its job has ended, stop the job's MPS daemon if it runs, and remove the file"
+		return nil, fmt.Errorf("%w; %s", err, advice)
 	}
 	if !found {
 		return nil, nil
 	}
-	d.Dir = dir
+	d.StepDir = dir
 	return &d, nil
 }
 

@@ -18,7 +18,7 @@ var (
 // endOtherSteps is what frees the GPUs of a daemon that has died.
 const endOtherSteps = "cancel the job's other sruns, or wait until they have ended"
 
-// wayToShared is the cure for a daemon that has died. A script that holds it need not end.
+// wayToShared is the advice for a daemon that has died. A script that holds it need not end.
 func (d Held) wayToShared() string {
 	if d.BySteps {
 		return endOtherSteps + ", and then ask for shared"

@@ -20,7 +20,7 @@ func (k *Keeper) ended() []string { return slices.DeleteFunc(k.Dir.Steps(), k.Is
 // LeftOn returns those of the ended steps that still have a daemon on a GPU that is wanted.
 func (k *Keeper) LeftOn(wanted func(nvidia.GPU) bool) []string {
 	return slices.DeleteFunc(k.ended(), func(step string) bool {
-		copies, _ := List(k.Dir.Step(step)) // the epilog reports that
+		copies, _ := List(k.Dir.Step(step)) // the epilog reports the error
 		return !slices.ContainsFunc(copies, func(d Daemon) bool { return slices.ContainsFunc(d.GPUs, wanted) })
 	})
 }
@@ -34,7 +34,8 @@ func (k *Keeper) LeftAfter(job uint32) []string {
 	})
 }
 
-// ReleaseWhere is Release for the steps that isEnding names. It finds this process's own step even if that step's directory is gone.
+// ReleaseWhere is Release for the steps that isEnding names. It finds this process's
+// own step even if that step's directory is gone.
 func (k *Keeper) ReleaseWhere(isEnding func(step string) bool) (deaths, failures []error) {
 	steps := append(k.Dir.Steps(), k.rememberedSteps()...)
 	return k.Release(slices.DeleteFunc(steps, func(step string) bool { return !isEnding(step) }))
@@ -63,7 +64,8 @@ func (k *Keeper) Release(steps []string) (deaths, failures []error) {
 	for _, d := range copies {
 		if !slices.ContainsFunc(daemons, d.isSame) {
 			its := slices.DeleteFunc(slices.Clone(copies), func(other Daemon) bool { return !d.isSame(other) })
-			daemons, calls = append(daemons, d), append(calls, timed.Start(func() (bool, error) { return k.releaseDaemon(its) }))
+			daemons = append(daemons, d)
+			calls = append(calls, timed.Start(func() (bool, error) { return k.releaseDaemon(its) }))
 		}
 	}
 	for i, d := range daemons {
@@ -72,15 +74,20 @@ func (k *Keeper) Release(steps []string) (deaths, failures []error) {
 			failures = append(failures, d.notStopped(err))
 		}
 		if died {
-			deaths = append(deaths, fmt.Errorf("the MPS daemon of job %d on %s has died, so programs that started since have not used MPS: "+
-				"its logs may say why, and are kept if you export %s to the job when you submit it", d.Job(), strings.Join(nvidia.Paths(d.Devices()), ", "), LogsVar))
+			deaths = append(deaths, d.deathNotice())
 		}
 	}
 	return deaths, failures
 }
 
+func (d Daemon) deathNotice() error {
+	const format = "the MPS daemon of job %d on %s has died, so programs that started since have not used MPS: " +
+		"its logs may say why, and are kept if you export %s to the job when you submit it"
+	return fmt.Errorf(format, d.Job(), strings.Join(nvidia.Paths(d.Devices()), ", "), LogsVar)
+}
+
 func (d Daemon) notStopped(cause error) error {
-	return fmt.Errorf("cannot stop an MPS daemon: process %d with %s: %w", d.PID, d.Folder, cause)
+	return fmt.Errorf("cannot stop an MPS daemon: process %d with %s: %w", d.PID, d.Directory, cause)
 }
 
 // releaseDaemon removes copies of one daemon's record, and stops the daemon if no live step has another.
@@ -122,7 +129,7 @@ func (k *Keeper) endHolds(ours []Daemon) (left []Daemon, err error) {
 	}
 	// Our own step is live for all other processes until its release is over.
 	for _, copied := range left {
-		copied.Starting = true
+		copied.Closed = true
 		_ = copied.Save() // where this fails, so would a step that joins
 	}
 	return append(left, d), nil

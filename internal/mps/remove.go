@@ -58,14 +58,15 @@ func (d Daemon) emptyAsUser(parent int, names ...string) (first error) {
 // empty removes all that is in a directory. It goes by descriptors, since a user can nest directories
 // beyond the longest path. os.RemoveAll does too, but stops at a directory that it may not write.
 func empty(parent int, name string) error {
-	_ = unix.Fchmodat(parent, name, 0o700, 0) // if that was needed, what follows fails
+	// If this chmod fails and was needed, the open below reports it.
+	_ = unix.Fchmodat(parent, name, 0o700, 0)
 	fd, err := unix.Openat(parent, name, unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return err
 	}
-	folder := os.NewFile(uintptr(fd), "a directory in it")
-	defer func() { _ = folder.Close() }()
-	entries, first := folder.Readdirnames(0)
+	dir := os.NewFile(uintptr(fd), "a directory in it")
+	defer func() { _ = dir.Close() }()
+	entries, first := dir.Readdirnames(0)
 	for _, entry := range entries {
 		err := unix.Unlinkat(fd, entry, 0)
 		if errors.Is(err, unix.EISDIR) {

@@ -30,14 +30,14 @@ func TestEveryProgramRunsAsTheUserAndOutsideTheJobWithAGroupThatTheUserLacks(t *
 	require.NoError(t, err)
 	assert.Equal(t, "54321 54321", n.shell("stat -c %u logs/x.nvidia0 logs/x.nvidia0/control.log | xargs"))
 	assert.NotContains(t, environmentOf(d.PID), "CUDA_MPS_OTHER=1")
-	assert.Equal(t, "0:711 54321:700 0:644 54321:700", n.shell("cd "+d.Folder+"; chmod 644 output; stat -c %u:%a . logs output pipes | xargs"))
+	assert.Equal(t, "0:711 54321:700 0:644 54321:700", n.shell("cd "+d.Directory+"; chmod 644 output; stat -c %u:%a . logs output pipes | xargs"))
 	n.Status(0, time.Minute)
 	n.release("7.0.a")
 	assert.Equal(t, "daemon 54321 54321 54322 65534\nget_server_list 54321 54321 54322 65534\nget_server_list 54321 65533\nquit 54321 65533", n.shell("cat calls"))
 	assert.Equal(t, uint32(65533), Daemon{User: User{GID: 65534}}.untraceable().GID)
 }
 
-func TestRootGetsNoDaemonAndNobodyOneFromAUsersFolder(t *testing.T) {
+func TestRootGetsNoDaemonAndNobodyOneFromAUsersDirectory(t *testing.T) {
 	n := newNode(t)
 	order := n.order("7.0.a", 0)
 	order.UID = 0
@@ -68,7 +68,7 @@ func TestUsersFilesAreReadAndRemovedWithTheUsersRights(t *testing.T) {
 	} {
 		n := newNode(t)
 		d := n.hold("7.0.a", 0)
-		n.shell("cd " + d.Folder + "; " + litter + "; touch pipes/x/file")
+		n.shell("cd " + d.Directory + "; " + litter + "; touch pipes/x/file")
 		assert.Empty(t, n.release("7.0.a"))
 		assert.FileExists(t, d.Pipes()+"/x/file", name)
 		assert.Contains(t, strings.Join(n.log, ""), "for the administrator to remove", name)
@@ -87,16 +87,16 @@ func withRootsGroup(t *testing.T) error {
 	return syscall.Setgroups([]int{0})
 }
 
-func TestLinkInTheUsersFolderIsNotFollowed(t *testing.T) {
+func TestLinkInTheUsersDirectoryIsNotFollowed(t *testing.T) {
 	n := newNode(t)
 	n.shell("install -do 54321 home; touch home/file")
 	d := n.hold("7.0.a", 0)
-	n.shell("cd " + d.Folder + "; ln -s " + n.root + "/home pipes/link; rmdir logs; ln -s " + n.root + "/home logs")
+	n.shell("cd " + d.Directory + "; ln -s " + n.root + "/home pipes/link; rmdir logs; ln -s " + n.root + "/home logs")
 	n.release("7.0.a")
 	assert.FileExists(t, n.root+"/home/file")
 }
 
-func TestOnlyTheFolderThatWeMadeIsUsedOrRemoved(t *testing.T) {
+func TestOnlyTheDirectoryThatWeMadeIsUsedOrRemoved(t *testing.T) {
 	for name, swap := range map[string]string{
 		"another of root's": "mv $D $D.x; mkdir $D; mv $D.x/* $D",
 		"a link":            "mv $D $D.x; ln -s $D.x $D",
@@ -104,8 +104,8 @@ func TestOnlyTheFolderThatWeMadeIsUsedOrRemoved(t *testing.T) {
 	} {
 		n := newNode(t)
 		d := n.hold("7.0.a", 0)
-		t.Cleanup(func() { _ = os.RemoveAll(d.Folder + ".x") })
-		n.shell("D=" + d.Folder + "; " + swap)
+		t.Cleanup(func() { _ = os.RemoveAll(d.Directory + ".x") })
+		n.shell("D=" + d.Directory + "; " + swap)
 		assert.Empty(t, n.release("7.0.a"), name)
 		assert.False(t, runs(d.PID), name)
 		assert.FileExists(t, d.Pipes()+"/control", name)
@@ -114,10 +114,10 @@ func TestOnlyTheFolderThatWeMadeIsUsedOrRemoved(t *testing.T) {
 
 	n := newNode(t)
 	order := n.order("7.0.a", 0)
-	n.shell("install -do 54399 " + order.Folder)
+	n.shell("install -do 54399 " + order.Directory)
 	_, err := n.try(order)
 	assert.ErrorIs(t, err, os.ErrExist)
-	assert.Empty(t, n.shell("ls -A "+order.Folder))
+	assert.Empty(t, n.shell("ls -A "+order.Directory))
 }
 
 func TestOnlyTheDaemonsProcessesAreKilled(t *testing.T) {
@@ -170,7 +170,7 @@ func TestAllInTheDaemonsLeafIsKilledAndNothingElseOfTheJob(t *testing.T) {
 	assert.Equal(t, []bool{false, false, true, true}, []bool{runs(d.PID), runs(stray), runs(task), runs(reused)})
 }
 
-func TestDaemonThatOutlivesSIGKILLKeepsItsRecordAndItsFolder(t *testing.T) {
+func TestDaemonThatOutlivesSIGKILLKeepsItsRecordAndItsDirectory(t *testing.T) {
 	n := newNode(t)
 	fakeCgroups(n, nil)
 	d := n.hold("7.0.a", 0)
@@ -231,7 +231,7 @@ func TestRecordOfAnotherDaemonIsNotRemoved(t *testing.T) {
 	require.NoError(t, os.Rename(dir, dir+".moved"))
 	moved, err := List(dir + ".moved")
 	require.NoError(t, err)
-	assert.Equal(t, dir+".moved", moved[0].Dir)
+	assert.Equal(t, dir+".moved", moved[0].StepDir)
 	require.NoError(t, os.Rename(dir+".moved", dir))
 	assert.FileExists(t, dir+"/mps0")
 }

@@ -26,7 +26,7 @@ func (k *Keeper) start(ctx context.Context, order Order) (Started, error) {
 	if err != nil {
 		return Started{Daemon: d}, err
 	}
-	d.Cgroups, d.Logs, d.Starting = jobCgroups(cgroupsOf(os.Getpid())), order.Logs.Asked, true
+	d.Cgroups, d.Logs, d.Closed = jobCgroups(cgroupsOf(os.Getpid())), order.Logs.Asked, true
 	logs, warning := d.makeLogs(ctx, programs, order.Logs)
 	// Record it first, so that whatever exists can be found after we are killed.
 	if err := d.Save(); err != nil {
@@ -57,19 +57,22 @@ func (d Daemon) undoStart(dir *directory, cause error) error {
 }
 
 // launch returns the daemon as far as it has got, also with an error.
-func (k *Keeper) launch(ctx context.Context, d Daemon, dir *directory, programs programs, logs, cpus string) (Daemon, error) {
+func (k *Keeper) launch(
+	ctx context.Context, d Daemon, dir *directory, programs programs, logs, cpus string,
+) (Daemon, error) {
 	d.Inode = dir.inode()
 	if err := d.Save(); err != nil {
 		return d, err
 	}
 	output, err := dir.fill(d.User)
 	if err != nil {
-		return d, fmt.Errorf("%s: %w", d.Folder, err)
+		return d, fmt.Errorf("%s: %w", d.Directory, err)
 	}
 	defer func() { _ = output.Close() }()
-	// The shell holds the daemon back until it is on record, and in the job's cgroups. With -d,
-	// only files that the user can write would tell its process id.
-	cmd := programs.command(context.Background(), d.User, "/bin/sh", "-c", `read -r _ && exec "$0" -f </dev/null`, programs.control)
+	// The shell holds the daemon back until it is on record, and in the job's cgroups. The daemon stays in the
+	// foreground: with -d, only files that the user can write would tell its process id.
+	const waitThenStart = `read -r _ && exec "$0" -f </dev/null`
+	cmd := programs.command(context.Background(), d.User, "/bin/sh", "-c", waitThenStart, programs.control)
 	cmd.Env = append(cmd.Env, PipesVar+"="+d.Pipes(), LogsVar+"="+logs, "CUDA_VISIBLE_DEVICES="+d.GPUs.UUIDs())
 	cmd.Stdout, cmd.Stderr = output, output
 	gate, err := cmd.StdinPipe()
@@ -87,7 +90,8 @@ func (k *Keeper) launch(ctx context.Context, d Daemon, dir *directory, programs 
 	if err := d.enterCgroups(); err != nil {
 		return d, err
 	}
-	// Our own CPUs are the task's, and a rank may spin there. With no list, this fails and the daemon keeps those.
+	// The daemon has inherited one task's CPUs, which that task may keep busy, so it gets all the job's.
+	// If Slurm has not named those, this call fails and changes nothing.
 	_ = unix.SchedSetaffinity(d.PID, parseCPUs(cpus))
 	_, _ = io.WriteString(gate, "\n") // if the shell has died, Wait says so
 
@@ -97,7 +101,7 @@ func (k *Keeper) launch(ctx context.Context, d Daemon, dir *directory, programs 
 	if d.Named {
 		d.Named = k.takeName(d, dir.shm)
 	}
-	d.Starting = false
+	d.Closed = false
 	return d, d.Save()
 }
 
@@ -133,7 +137,7 @@ func (d Daemon) awaitAnswer(ctx context.Context, cmd *exec.Cmd, dir *directory, 
 		if !dir.hasSocket() {
 			continue
 		}
-		if err := d.tell(ctx, areYouThere, dir, programs.folders); err == nil {
+		if err := d.tell(ctx, areYouThere, dir, programs.directories); err == nil {
 			return nil
 		}
 	}

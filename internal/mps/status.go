@@ -45,7 +45,8 @@ func (s Status) Summary() string {
 // Warnings are for gpu-cmode check. None is a fault, since a user can cause them all.
 func (s Status) Warnings() (warnings []string) {
 	if s.Trouble() != "" {
-		warnings = append(warnings, fmt.Sprintf("the MPS daemon of job %d %s; that harms only this job, and what is left goes with its steps", s.Job(), s.Trouble()))
+		const format = "the MPS daemon of job %d %s; that harms only this job, and what is left goes with its steps"
+		warnings = append(warnings, fmt.Sprintf(format, s.Job(), s.Trouble()))
 	}
 	if s.Warning != "" {
 		warnings = append(warnings, s.Warning)
@@ -68,7 +69,8 @@ func (k *Keeper) Status(device int, timeout time.Duration) (s Status) {
 	left, _ := k.copiesIn(k.ended())
 	for _, d := range left {
 		if d.has(device) && (s.Held == nil || !d.isSame(s.Daemon)) && d.hasProcesses() {
-			s.Err = fmt.Errorf("the MPS daemon of job %d (process %d) has outlived its steps, and keeps other jobs from the GPU: "+
+			s.Err = fmt.Errorf("the MPS daemon of job %d (process %d) has outlived its steps, "+
+				"and keeps other jobs from the GPU: "+
 				"run gpu-cmode reset, and if that cannot stop it, reboot the node", d.Job(), d.PID)
 		}
 	}
@@ -105,7 +107,9 @@ func (k *Keeper) failureWarning(device int) string {
 	if failed.Count < 2 {
 		return ""
 	}
-	return fmt.Sprintf("the last %d MPS daemons did not start, the latest for job %d: see slurmd's log, and try a job with mps", failed.Count, failed.Job)
+	const format = "the last %d MPS daemons did not start, the latest for job %d: " +
+		"see slurmd's log, and try a job with mps"
+	return fmt.Sprintf(format, failed.Count, failed.Job)
 }
 
 // CheckPrograms returns an error unless the node has both of NVIDIA's programs, and can trust them.

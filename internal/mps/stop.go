@@ -45,13 +45,13 @@ func (d Daemon) kill(timeout time.Duration, alive []*os.Process, dir *directory,
 		}
 		time.Sleep(pollInterval)
 	}
-	// What a user has left is litter, and no fault of the node.
+	// Files that a user has left only take up memory, so a failure to remove them is no fault of the node.
 	_, err := timed.Run(timeout/4, errors.New("it holds too much"), func() (any, error) {
 		defer dir.close() // only now, since the removal goes on after its time limit
 		return nil, errors.Join(d.removeCgroups(), d.removeDirectory(dir))
 	})
 	if err != nil {
-		log(fmt.Sprintf("leaving %s for the administrator to remove: %v", d.Folder, err))
+		log(fmt.Sprintf("leaving %s for the administrator to remove: %v", d.Directory, err))
 	}
 	return nil
 }

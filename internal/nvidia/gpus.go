@@ -61,7 +61,7 @@ func (l GPUs) UUIDs() string {
 
 // Failed returns those that the driver could not even name.
 func (l GPUs) Failed() GPUs {
-	return l.where(func(gpu GPU) bool { return gpu.Err != nil && !errors.Is(gpu.Err, ErrFenced) })
+	return l.where(func(gpu GPU) bool { return gpu.Err != nil && !errors.Is(gpu.Err, ErrDenied) })
 }
 
 // Count returns how many of the device files have a GPU behind them, working or lost.

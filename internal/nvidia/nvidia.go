@@ -22,24 +22,24 @@ func (m Mode) Valid() bool { return m == Shared || m == Exclusive || m == Prohib
 
 // StricterThan reports whether m lets fewer processes use a GPU than other does.
 func (m Mode) StricterThan(other Mode) bool {
-	loosestFirst := []Mode{Shared, Exclusive, Prohibited}
-	return other.Valid() && slices.Index(loosestFirst, m) > slices.Index(loosestFirst, other)
+	leastStrictFirst := []Mode{Shared, Exclusive, Prohibited}
+	return other.Valid() && slices.Index(leastStrictFirst, m) > slices.Index(leastStrictFirst, other)
 }
 
 // Driver is what the rules need of NVML. It starts at its first call, which may take
 // seconds, and any call may never return. It must be safe for concurrent use.
 type Driver interface {
-	// Count returns how many indices there are. Fenced GPUs may or may not be among them.
+	// Count returns how many indices there are. GPUs that a device cgroup denies may or may not be among them.
 	Count() (int, error)
-	// Describe returns the GPU at an index, or ErrFenced.
+	// Describe returns the GPU at an index, or ErrDenied.
 	Describe(index int) (GPU, error)
 	// Mode and SetMode are for a GPU that Describe has returned.
 	Mode(uuid string) (Mode, error)
 	SetMode(uuid string, mode Mode) error
 }
 
-// ErrFenced is a Driver's answer for a GPU that the caller's cgroup may not use.
-var ErrFenced = errors.New("the GPU is fenced off from this process")
+// ErrDenied is a Driver's answer for a GPU that the caller's cgroup may not use.
+var ErrDenied = errors.New("the GPU is denied to this process")
 
 // ErrNotAllowed is in the error of SetMode if the card has no compute modes, or the caller may not set them.
 // Neither is a fault of the card.

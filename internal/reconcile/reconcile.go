@@ -16,7 +16,7 @@ import (
 	"gpu_cmode/internal/nvidia"
 )
 
-// Reconciler works on the GPUs of one node. Any of its calls may hang in the driver, with the GPU's lock.
+// Reconciler works on the GPUs of one node. Any of its calls may hang in the driver while it has a GPU's lock.
 type Reconciler struct {
 	Store   *claims.Store
 	Lookup  *inventory.Lookup
@@ -29,17 +29,18 @@ type Reconciler struct {
 type Occasion struct {
 	// Resets gives the GPU the node's default, and so also makes its pending reset.
 	Resets bool
-	// MayTighten is asked only if the GPU should become stricter. A live claim gets its mode without that question.
+	// MayTighten says whether the GPU may become stricter. It is called only if that
+	// matters, and never for the mode of a live claim.
 	MayTighten func() bool
-	// Retests has a GPU that refused its last change try one again, if only to the mode that it has.
-	// That is not for a process inside a job, whose user could make it fail.
+	// Retests sets the mode of a GPU that refused its last change, even if the GPU has that mode already, to see
+	// whether the card works again. A process inside a job must not do that, since the job's user could make it fail.
 	Retests bool
 }
 
 // Always is a value for Occasion.MayTighten.
 func Always() bool { return true }
 
-// Never is the other.
+// Never is a value for Occasion.MayTighten.
 func Never() bool { return false }
 
 // Outcome is as much as is known of a GPU after an attempt, also one that has failed.
@@ -79,9 +80,11 @@ func (r *Reconciler) PutBack(device int, o Occasion) (Outcome, error) {
 
 // Hold adds a claim to a GPU that the caller has locked, and returns the mode that the GPU then has.
 // The record is from RecordOf. With resets, the claim also makes the GPU's pending reset.
-func (r *Reconciler) Hold(card nvidia.GPU, record claims.Record, claim claims.Claim, resets bool) (nvidia.Mode, error) {
+func (r *Reconciler) Hold(
+	card nvidia.GPU, record claims.Record, claim claims.Claim, resets bool,
+) (nvidia.Mode, error) {
 	live, _ := r.Store.Split(record)
-	// The new claim keeps the record in sight, so the dead ones can go.
+	// The dead claims can go, since the release of the new claim will restore the GPU.
 	record.Claims = append(slices.DeleteFunc(live, func(c claims.Claim) bool { return c.Dir == claim.Dir }), claim)
 	if !r.Cards().Own.IsRestricted() {
 		record.Index = &card.Index
@@ -104,8 +107,9 @@ func (r *Reconciler) needsDriver(device int, record claims.Record, o Occasion) b
 	return !hasLeftNothing(record, live, dead)
 }
 
-// hasLeftNothing reports whether the dead claims had the very mode that is to follow them. Either another step keeps
-// that mode, or we have never changed it. Confirmed alone does not show this: where /run was full, it is out of date.
+// hasLeftNothing reports whether the dead claims had the very mode that is to follow them. Either
+// another step keeps that mode, or we have never changed it. Confirmed alone does not show this:
+// if /run was full, that field is out of date.
 func hasLeftNothing(record claims.Record, live, dead []claims.Claim) bool {
 	next := cmp.Or(claims.ModeOf(live), record.Restore)
 	return record.Confirmed == next && !slices.ContainsFunc(dead, func(c claims.Claim) bool { return c.Mode != next })
@@ -144,7 +148,9 @@ func (r *Reconciler) LikelyIndex(device int) int {
 }
 
 // settle brings a locked GPU to its target. newClaim is nil unless the record has just got that claim.
-func (r *Reconciler) settle(card nvidia.GPU, record claims.Record, o Occasion, newClaim *claims.Claim) (Outcome, error) {
+func (r *Reconciler) settle(
+	card nvidia.GPU, record claims.Record, o Occasion, newClaim *claims.Claim,
+) (Outcome, error) {
 	now, err := r.Lookup.Driver.Mode(card.UUID)
 	if err != nil {
 		return Outcome{}, err
@@ -168,7 +174,8 @@ func (r *Reconciler) settle(card nvidia.GPU, record claims.Record, o Occasion, n
 			return outcome, err
 		}
 		if outcome.Mode != now {
-			r.Log(fmt.Sprintf("%s: %s (%s): %s -> %s", r.cause(record, newClaim), card.UUID, nvidia.Path(card.Device), now, outcome.Mode))
+			path := nvidia.Path(card.Device)
+			r.Log(fmt.Sprintf("%s: %s (%s): %s -> %s", r.cause(record, newClaim), card.UUID, path, now, outcome.Mode))
 		}
 	}
 	record.Confirmed = outcome.Mode
@@ -212,8 +219,8 @@ func (r *Reconciler) cause(record claims.Record, newClaim *claims.Claim) string 
 	return "reset"
 }
 
-// finish drops the dead claims of a GPU that has reached its target. They stay if no live claim is
-// left and there is more to do, since they are what makes the GPU's next job and its own job's epilog look at it.
+// finish drops the dead claims of a GPU that has reached its target. They stay if the GPU has no live claim and still
+// needs a change, since only a dead claim makes an epilog or the GPU's next job look at the GPU.
 func (r *Reconciler) finish(device int, record claims.Record, o Occasion, t Target) error {
 	live, _ := r.Store.Split(record)
 	if live != nil || record.Failure == "" && t.Mode == t.Restore {

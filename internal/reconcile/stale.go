@@ -10,13 +10,15 @@ import (
 // A record is filed under a device number, but is about one card. A reload of the driver or a
 // repair of the node can put another card at that number.
 
-// IsStale reports whether a record is about another card than the one at its device. With an error, the GPU must not be changed.
+// IsStale reports whether a record is about another card than the one at its
+// device. After an error, the GPU must not be changed.
 func IsStale(card nvidia.GPU, record claims.Record, live []claims.Claim) (bool, error) {
 	switch {
 	case record.UUID == "", record.UUID == card.UUID && !card.MIG:
 		return false, nil
 	case live != nil:
-		return false, fmt.Errorf("%s holds %s, but the driver now has %s there: end that job", live[0], record.UUID, label(card))
+		const format = "%s holds %s, but the driver now has %s there: end that job"
+		return false, fmt.Errorf(format, live[0], record.UUID, label(card))
 	}
 	return true, nil
 }
@@ -28,7 +30,8 @@ func (r *Reconciler) RecordOf(card nvidia.GPU, record claims.Record) (claims.Rec
 	isStale, err := IsStale(card, record, live)
 	switch {
 	case isStale:
-		r.Log(fmt.Sprintf("%s: dropping the record of %s, since the driver now has %s there", nvidia.Path(card.Device), record.UUID, label(card)))
+		const format = "%s: dropping the record of %s, since the driver now has %s there"
+		r.Log(fmt.Sprintf(format, nvidia.Path(card.Device), record.UUID, label(card)))
 		return claims.Record{Claims: dead}, nil
 	case live == nil && r.DefaultOf(card.Device) == "" && hasLeftNothing(record, live, dead):
 		record.Restore = "" // the mode was never ours, and its owner may have changed it since

@@ -9,8 +9,8 @@ import (
 // facts is all that a GPU's target rests on. Shared is the least strict mode, and prohibited the most.
 type facts struct {
 	now         nvidia.Mode // the GPU's mode
-	held        nvidia.Mode // that of its innermost live claim, if it has one
-	restore     nvidia.Mode // that which its record has for the time after the claims, if it has a record
+	held        nvidia.Mode // the mode of its innermost live claim, if it has one
+	restore     nvidia.Mode // the mode that its record has for the time after the claims, if it has a record
 	nodeDefault nvidia.Mode // if the GPU is to get the node's default in the place of restore
 	mayTighten  bool        // no running job would suffer if the GPU became stricter
 }
@@ -23,7 +23,8 @@ type Target struct {
 	Later nvidia.Mode
 }
 
-// targetOf is the one rule for what a GPU goes back to, and so the rule behind promise 3.
+// targetOf is the one rule for what a GPU goes back to. A live claim decides its mode. Without one, the GPU gets the
+// node's default or else its old mode, but it becomes stricter only if no running job would suffer.
 func targetOf(f facts) Target {
 	before := cmp.Or(f.restore, f.now)
 	goal := cmp.Or(f.nodeDefault, before)

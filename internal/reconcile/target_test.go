@@ -19,7 +19,7 @@ func TestWhatAGPUGoesBackTo(t *testing.T) {
 		"a first claim":              {facts{prohibited, shared, none, exclusive, true}, Target{shared, exclusive, none}},
 		"the same, with no default":  {facts{prohibited, shared, none, none, true}, Target{shared, prohibited, none}},
 		"a reset of an idle node":    {facts{shared, none, shared, exclusive, true}, Target{exclusive, exclusive, none}},
-		"a reset that loosens":       {facts{prohibited, none, none, exclusive, false}, Target{exclusive, exclusive, none}},
+		"a less strict default":      {facts{prohibited, none, none, exclusive, false}, Target{exclusive, exclusive, none}},
 		"a reset that must wait":     {facts{shared, none, none, exclusive, false}, Target{shared, shared, exclusive}},
 		"the same, under a claim":    {facts{shared, prohibited, shared, exclusive, false}, Target{prohibited, shared, exclusive}},
 		"a claim on the default":     {facts{shared, shared, exclusive, exclusive, false}, Target{shared, exclusive, none}},

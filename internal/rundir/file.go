@@ -109,8 +109,8 @@ func Remove(path string) error {
 }
 
 // Numbered returns, in order, the N of each entry of a directory that is named prefix+N.
-func Numbered(folder, prefix string) ([]int, error) {
-	entries, err := os.ReadDir(folder)
+func Numbered(dir, prefix string) ([]int, error) {
+	entries, err := os.ReadDir(dir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}

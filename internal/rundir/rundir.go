@@ -33,7 +33,8 @@ func (d Dir) Check() error {
 	if err := unix.Stat(d.File(".."), &parent); err != nil {
 		return fmt.Errorf("%s: %w", d.File(".."), err)
 	}
-	return d.checkFacts(facts{owner: dir.Uid, mode: dir.Mode, parentMode: parent.Mode, self: uint32(os.Geteuid())})
+	self := uint32(os.Geteuid())
+	return d.checkFacts(facts{owner: dir.Uid, mode: dir.Mode, parentMode: parent.Mode, self: self})
 }
 
 // facts are what the verdict on the directory rests on.
@@ -43,16 +44,17 @@ type facts struct {
 }
 
 func (d Dir) checkFacts(f facts) error {
-	const cure = "once no job uses a GPU, remove it and run gpu-cmode reset"
+	const advice = "once no job uses a GPU, remove it and run gpu-cmode reset"
 	switch {
 	case f.mode&unix.S_IFMT != unix.S_IFDIR:
-		return fmt.Errorf("%s must be a directory, not a link or a file: %s", d, cure)
+		return fmt.Errorf("%s must be a directory, not a link or a file: %s", d, advice)
 	case f.owner != 0 && f.owner != f.self:
-		return fmt.Errorf("%s must be owned by root, but is owned by uid %d: %s", d, f.owner, cure)
+		return fmt.Errorf("%s must be owned by root, but is owned by uid %d: %s", d, f.owner, advice)
 	case f.mode&0o077 != 0:
-		return fmt.Errorf("%s must have mode 0700, but has %04o: %s", d, f.mode&0o7777, cure)
+		return fmt.Errorf("%s must have mode 0700, but has %04o: %s", d, f.mode&0o7777, advice)
 	case f.parentMode&0o022 != 0 && f.parentMode&unix.S_ISVTX == 0:
-		return fmt.Errorf("%s must be writable by root alone, but has mode %04o: chmod 755 it", d.File(".."), f.parentMode&0o7777)
+		const format = "%s must be writable by root alone, but has mode %04o: chmod 755 it"
+		return fmt.Errorf(format, d.File(".."), f.parentMode&0o7777)
 	}
 	return nil
 }
@@ -85,7 +87,8 @@ func TryLock(path string) (unlock func(), err error) {
 // LockForJob is Lock with a separate lock for each job: one byte of the file.
 func LockForJob(path string, job uint32) (unlock func(), err error) {
 	return lock(path, func(fd int) error {
-		return unix.FcntlFlock(uintptr(fd), unix.F_OFD_SETLKW, &unix.Flock_t{Type: unix.F_WRLCK, Start: int64(job), Len: 1})
+		jobsByte := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(job), Len: 1}
+		return unix.FcntlFlock(uintptr(fd), unix.F_OFD_SETLKW, &jobsByte)
 	})
 }
 

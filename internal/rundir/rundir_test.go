@@ -9,21 +9,21 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-func TestFolderMustBeRootsAlone(t *testing.T) {
-	const folder = unix.S_IFDIR
+func TestDirectoryMustBeRootsAlone(t *testing.T) {
+	const directory = unix.S_IFDIR
 	for name, c := range map[string]struct {
 		facts
 		fault string
 	}{
-		"as we make it":          {facts{mode: folder | 0o700, parentMode: 0o755}, ""},
-		"in a sticky parent":     {facts{mode: folder | 0o700, parentMode: 0o1777}, ""},
-		"a group may enter":      {facts{mode: folder | 0o710}, "must have mode 0700, but has 0710"},
-		"a group may write":      {facts{mode: folder | 0o720}, "must have mode 0700, but has 0720"},
-		"others may read":        {facts{mode: folder | 0o704}, "must have mode 0700, but has 0704"},
+		"as we make it":          {facts{mode: directory | 0o700, parentMode: 0o755}, ""},
+		"in a sticky parent":     {facts{mode: directory | 0o700, parentMode: 0o1777}, ""},
+		"a group may enter":      {facts{mode: directory | 0o710}, "must have mode 0700, but has 0710"},
+		"a group may write":      {facts{mode: directory | 0o720}, "must have mode 0700, but has 0720"},
+		"others may read":        {facts{mode: directory | 0o704}, "must have mode 0700, but has 0704"},
 		"a link":                 {facts{mode: unix.S_IFLNK | 0o700}, "must be a directory"},
-		"a user's":               {facts{mode: folder | 0o700, owner: 1004}, "owned by uid 1004"},
-		"a group may write /run": {facts{mode: folder | 0o700, parentMode: 0o775}, "/run must be writable by root alone"},
-		"others may write /run":  {facts{mode: folder | 0o700, parentMode: 0o757}, "/run must be writable by root alone"},
+		"a user's":               {facts{mode: directory | 0o700, owner: 1004}, "owned by uid 1004"},
+		"a group may write /run": {facts{mode: directory | 0o700, parentMode: 0o775}, "/run must be writable by root alone"},
+		"others may write /run":  {facts{mode: directory | 0o700, parentMode: 0o757}, "/run must be writable by root alone"},
 	} {
 		if err := Under("").checkFacts(c.facts); c.fault == "" {
 			assert.NoError(t, err, name)

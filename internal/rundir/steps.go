@@ -42,7 +42,8 @@ func (d Dir) Steps() (names []string) {
 
 // StepsOf is Steps for one job.
 func (d Dir) StepsOf(job uint32) []string {
-	return slices.DeleteFunc(d.Steps(), func(name string) bool { return !strings.HasPrefix(name, fmt.Sprint(job, ".")) })
+	prefix := fmt.Sprint(job, ".")
+	return slices.DeleteFunc(d.Steps(), func(name string) bool { return !strings.HasPrefix(name, prefix) })
 }
 
 // CreateStep makes a step's directory, locks it, and gives the lock to pass.

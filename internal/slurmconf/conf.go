@@ -45,7 +45,8 @@ func Load(path string) (*Conf, error) {
 	if errors.As(err, new(LimitError)) {
 		return nil, fmt.Errorf("cannot read cgroup.conf: %w", err)
 	}
-	c.constrained = slices.Contains([]string{"yes", "true", "up", "1"}, strings.ToLower(cgroups.Get("constraindevices")))
+	constrainDevices := strings.ToLower(cgroups.Get("constraindevices"))
+	c.constrained = slices.Contains([]string{"yes", "true", "up", "1"}, constrainDevices)
 	return c, nil
 }
 
@@ -59,8 +60,8 @@ func (c *Conf) Plugstack() string {
 	return beside(c.path, cmp.Or(c.Get("plugstackconfig"), "plugstack.conf"))
 }
 
-// Folder returns the directory of slurm.conf.
-func (c *Conf) Folder() string { return filepath.Dir(c.path) }
+// Directory returns the directory of slurm.conf.
+func (c *Conf) Directory() string { return filepath.Dir(c.path) }
 
 // Get returns the last value of a key, which must be in lower case.
 func (c *Conf) Get(key string) string { return c.values[key] }

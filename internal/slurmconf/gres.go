@@ -21,7 +21,8 @@ type resource struct {
 func parseGres(text string) (list []resource) {
 	for entry := range strings.SplitSeq(withoutSockets(strings.ToLower(text)), ",") {
 		fields := strings.Split(entry, ":")
-		list = append(list, resource{fields[0], slices.Contains(fields, "no_consume"), parseCount(fields[len(fields)-1])})
+		count := parseCount(fields[len(fields)-1])
+		list = append(list, resource{fields[0], slices.Contains(fields, "no_consume"), count})
 	}
 	return list
 }
@@ -55,7 +56,7 @@ type GresConf struct {
 	Others      []Named    // the lines of any other GRES, except those that share GPUs
 	AutoDetect  string     // in lower case; empty if it is off
 	HasTopology bool       // they have a Type= or Cores=, or Slurm detects those
-	EnvUUID     bool       // under Flags=env_uuid, Slurm puts the UUIDs that it has detected into CUDA_VISIBLE_DEVICES
+	EnvUUID     bool       // Flags=env_uuid: Slurm puts the UUIDs that it has detected into CUDA_VISIBLE_DEVICES
 	NoDevices   bool       // File= names plain files. Slurm then sets no variable for the GPUs, and denies none.
 	Missing     bool       // there is no such file
 	Err         error      // why the file cannot be read

@@ -15,7 +15,7 @@ type Node struct {
 	Dynamic                bool   // slurm.conf does not have it
 	Linear                 bool   // the site has select/linear
 	Gres                   string // as in "gpu:a100:4,shard:8"; for a dynamic node, GresTypes
-	Constrained            bool   // Slurm is told to fence devices
+	Constrained            bool   // Slurm has ConstrainDevices=yes and task/cgroup
 	Contained              bool   // PrologFlags has contain, or a flag that implies it
 	StepLimit, EpilogLimit time.Duration
 	MessageTimeout         time.Duration // after which squeue gives up
@@ -38,7 +38,7 @@ func (c *Conf) Node(name string) Node {
 		MessageTimeout: seconds(cmp.Or(c.Get("messagetimeout"), "10")),
 		EpilogLimit:    seconds(cmp.Or(c.Get("epilogtimeout"), c.Get("prologepilogtimeout"))),
 	}
-	node.Linear = c.Get("selecttype") == "select/linear" || c.Get("selecttype") == "" && release < "23.11"
+	node.Linear = c.Get("selecttype") == "select/linear" || c.Get("selecttype") == "" && slurmVersion < "23.11"
 	inherited := ""
 	for _, l := range c.lines {
 		if strings.EqualFold(l.Get("nodename"), "default") {
@@ -69,14 +69,16 @@ func (n Node) Count(kind string) (count int) {
 	return count
 }
 
-// PrologKnowsGPUs reports whether SLURM_JOB_GPUS in a prolog is the job's list for this node. Where a step
-// starts the prolog, that can be another node's list. With several types of GPU, it has only those of the last.
+// PrologKnowsGPUs reports whether SLURM_JOB_GPUS in a prolog names the job's GPUs on this
+// node. Without PrologFlags=contain, it can name those on another node. With several types of
+// GPU, it has only those of the last type.
 func (n Node) PrologKnowsGPUs() bool {
 	types := slices.DeleteFunc(parseGres(n.Gres), func(r resource) bool { return r.name != "gpu" })
 	return n.Contained && n.Listed && len(types) <= 1 && !n.GresConf.NoDevices
 }
 
-// DetectsNVIDIA reports whether Slurm finds NVIDIA's cards by itself. A dynamic node can be told so on slurmd's command line.
+// DetectsNVIDIA reports whether Slurm finds NVIDIA's cards by itself. A dynamic
+// node can be told to on slurmd's command line.
 func (n Node) DetectsNVIDIA() bool {
 	detect := n.GresConf.AutoDetect
 	return strings.Contains(detect, "nv") || strings.Contains(detect, "full") || n.GresConf.Missing && n.Dynamic
@@ -90,7 +92,7 @@ func (n Node) NoConsume() bool {
 // MixesShardsAndWholeGPUs reports whether Slurm may give a whole GPU to one job while another has a shard of it.
 func (n Node) MixesShardsAndWholeGPUs() bool {
 	var year, month, patch int
-	_, _ = fmt.Sscanf(cmp.Or(n.Version, release), "%d.%d.%d", &year, &month, &patch)
+	_, _ = fmt.Sscanf(cmp.Or(n.Version, slurmVersion), "%d.%d.%d", &year, &month, &patch)
 	isFixed := slices.Compare([]int{year, month, patch}, []int{23, 11, 5}) >= 0
 	return !isFixed && n.Count("shard") > 0 && !n.GresConf.HasTopology
 }

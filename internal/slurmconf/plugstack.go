@@ -38,7 +38,9 @@ type Stack struct {
 }
 
 // IsSent reports whether a configless controller sends the nodes a file that an include names so.
-func IsSent(include string) bool { return release >= "23.02" && !strings.ContainsAny(include, "/*?[") }
+func IsSent(include string) bool {
+	return slurmVersion >= "23.02" && !strings.ContainsAny(include, "/*?[")
+}
 
 // ReadPlugstack reads plugstack.conf by Slurm's rules: keywords are in lower case, a
 // missing file is an empty one, and the CR of a Windows line end is part of the last word.
@@ -60,7 +62,8 @@ func PluginIn(line string) (Plugin, bool) {
 	if len(words) < 2 || words[0] != "required" && words[0] != "optional" {
 		return Plugin{}, false
 	}
-	return Plugin{Cut: len(strings.TrimRight(text, " \t")) > MaxLine, Required: words[0] == "required", Path: words[1], Args: words[2:]}, true
+	isCut := len(strings.TrimRight(text, " \t")) > MaxLine
+	return Plugin{Cut: isCut, Required: words[0] == "required", Path: words[1], Args: words[2:]}, true
 }
 
 func (s *Stack) read(b *budget, path string, depth int) error {
@@ -72,14 +75,16 @@ func (s *Stack) read(b *budget, path string, depth int) error {
 	for i, text := range strings.Split(data, "\n") {
 		where := fmt.Sprintf("%s:%d", path, i+1)
 		if len(text) > MaxLine {
-			s.Ignored = append(s.Ignored, fmt.Sprintf("%s: Slurm cuts the line after %d bytes: shorten it, for example with ranges of nodes", where, MaxLine))
+			const format = "%s: Slurm cuts the line after %d bytes: shorten it, for example with ranges of nodes"
+			s.Ignored = append(s.Ignored, fmt.Sprintf(format, where, MaxLine))
 		}
 		plugin, isPlugin := PluginIn(text)
 		text, words := splitLine(text)
 		switch {
 		case len(words) == 0:
 		case len(words) == 1 && words[0] == "\r":
-			s.Ignored = append(s.Ignored, where+": the line holds only a CR, for which every srun and sbatch prints \"Invalid line\": save the file with Unix line ends")
+			const cause = `the line holds only a CR, for which every srun and sbatch prints "Invalid line"`
+			s.Ignored = append(s.Ignored, where+": "+cause+": save the file with Unix line ends")
 		case isPlugin:
 			plugin.File, plugin.Line = path, i+1
 			s.Plugins = append(s.Plugins, plugin)
@@ -92,7 +97,8 @@ func (s *Stack) read(b *budget, path string, depth int) error {
 				s.Plugins[i].Includes = append(s.Plugins[i].Includes, words[1])
 			}
 		default:
-			s.Ignored = append(s.Ignored, fmt.Sprintf("%s: Slurm ignores %.80q: a line is required, optional or include, then a path", where, text))
+			const format = "%s: Slurm ignores %.80q: a line is required, optional or include, then a path"
+			s.Ignored = append(s.Ignored, fmt.Sprintf(format, where, text))
 		}
 	}
 	return nil
@@ -100,7 +106,8 @@ func (s *Stack) read(b *budget, path string, depth int) error {
 
 func (s *Stack) include(b *budget, where, pattern string, depth int) error {
 	if strings.HasSuffix(pattern, "\r") {
-		s.Ignored = append(s.Ignored, where+": the include matches nothing, for it ends in a CR: save the file with Unix line ends")
+		const cause = "the include matches nothing, for it ends in a CR"
+		s.Ignored = append(s.Ignored, where+": "+cause+": save the file with Unix line ends")
 	}
 	for _, path := range Glob(pattern) {
 		if err := s.read(b, path, depth+1); err != nil {

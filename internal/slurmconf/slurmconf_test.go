@@ -144,10 +144,10 @@ func TestNodeHasItsCountsAndSlurmsLimits(t *testing.T) {
 }
 
 func TestNestedIncludeFollowsTheRuleOfItsSlurm(t *testing.T) {
-	defer func(built string) { release = built }(release)
+	defer func(built string) { slurmVersion = built }(slurmVersion)
 	files := []string{"d/outer", "Include both\nInclude near\nInclude d/far", "both", "A=top", "d/both", "A=near", "d/near", "B=1", "d/far", "C=1"}
 	for built, want := range map[string]string{"22.05": "near11", "23.02": "top11", "26.05": "top11"} {
-		release = built
+		slurmVersion = built
 		conf := load(t, "Include d/outer", files...)
 		assert.Equal(t, want, conf.Get("a")+conf.Get("b")+conf.Get("c"), built)
 	}
@@ -171,9 +171,9 @@ func TestPlugstackIsReadAsSlurmReadsIt(t *testing.T) {
 }
 
 func TestConfiglessNodesGetOnlyPlainIncludesAndOnlyFrom2302(t *testing.T) {
-	defer func(built string) { release = built }(release)
-	for _, release = range []string{"22.05", "23.02"} {
-		assert.Equal(t, release == "23.02", IsSent("gpu.conf"))
+	defer func(built string) { slurmVersion = built }(slurmVersion)
+	for _, slurmVersion = range []string{"22.05", "23.02"} {
+		assert.Equal(t, slurmVersion == "23.02", IsSent("gpu.conf"))
 		for _, name := range []string{"*.conf", "d/gpu.conf", "/etc/slurm/gpu.conf", "gpu[0-9].conf"} {
 			assert.False(t, IsSent(name), name)
 		}

@@ -1,5 +1,5 @@
-// Package syslog writes the lines that no hook of Slurm's is there to take. Unlike log/syslog it
-// never waits, and it keeps package net out of every srun.
+// Package syslog writes lines to the system's log. Unlike log/syslog it never
+// waits, and it keeps package net out of every srun.
 package syslog
 
 import (

@@ -19,25 +19,25 @@ func (e LoadError) Unwrap() error { return e.Cause }
 
 // Find returns the path of name in the first of the directories that has it, or "" if none
 // does. It is an error if another user could replace that file.
-func Find(folders []string, name string) (string, error) {
-	for _, folder := range folders {
-		path := filepath.Join(folder, name)
+func Find(directories []string, name string) (string, error) {
+	for _, dir := range directories {
+		path := filepath.Join(dir, name)
 		if target, err := filepath.EvalSymlinks(path); err == nil {
-			return target, cmp.Or(checkPath(folder, false, 0), checkPath(path, false, 0), checkPath(target, false, 0))
+			return target, cmp.Or(checkPath(dir, false, 0), checkPath(path, false, 0), checkPath(target, false, 0))
 		}
 	}
 	return "", nil
 }
 
-// Folders returns a list that is safe in a program's PATH and LD_LIBRARY_PATH. It is an error if another user
-// could add or change a file in any of the directories. One that is missing is left out, since anyone might make it later.
-func Folders(folders []string) (safe []string, err error) {
-	for _, folder := range folders {
-		target, err := filepath.EvalSymlinks(folder)
+// Directories returns a list that is safe in a program's PATH and LD_LIBRARY_PATH. It is an error if another user could
+// add or change a file in any of the directories. One that is missing is left out, since anyone might make it later.
+func Directories(directories []string) (safe []string, err error) {
+	for _, dir := range directories {
+		target, err := filepath.EvalSymlinks(dir)
 		if err != nil {
 			continue
 		}
-		if err := cmp.Or(checkPath(folder, false, 0), checkPath(target, false, 0), checkEntries(target, 0)); err != nil {
+		if err := cmp.Or(checkPath(dir, false, 0), checkPath(target, false, 0), checkEntries(target, 0)); err != nil {
 			return nil, err
 		}
 		safe = append(safe, target)
@@ -45,8 +45,10 @@ func Folders(folders []string) (safe []string, err error) {
 	return safe, nil
 }
 
-// loaderFolders are where glibc looks first, below each directory of LD_LIBRARY_PATH.
-var loaderFolders = []string{"glibc-hwcaps", "tls", "x86_64", "haswell", "xeon_phi", "avx512_1", "aarch64", "atomics"}
+// loaderDirectories are where glibc looks first, below each directory of LD_LIBRARY_PATH.
+var loaderDirectories = []string{
+	"glibc-hwcaps", "tls", "x86_64", "haswell", "xeon_phi", "avx512_1", "aarch64", "atomics",
+}
 
 const (
 	loaderDepth = 4 // as in tls/haswell/avx512_1/x86_64
@@ -54,15 +56,15 @@ const (
 )
 
 // checkEntries looks at the files in a directory, and at those of its directories that the loader searches.
-func checkEntries(folder string, depth int) error {
-	entries, _ := os.ReadDir(folder) // what we may not list, a program may not either
+func checkEntries(dir string, depth int) error {
+	entries, _ := os.ReadDir(dir) // what we may not list, a program may not either
 	for _, entry := range entries {
-		path := filepath.Join(folder, entry.Name())
+		path := filepath.Join(dir, entry.Name())
 		var err error
 		switch info, _ := os.Stat(path); {
 		case info == nil || !info.IsDir():
 			err = checkEntry(path, false, 0)
-		case depth < loaderDepth && (depth > 0 || slices.Contains(loaderFolders, entry.Name())):
+		case depth < loaderDepth && (depth > 0 || slices.Contains(loaderDirectories, entry.Name())):
 			err = cmp.Or(checkEntry(path, false, 0), checkEntries(path, depth+1))
 		}
 		if err != nil {
@@ -87,9 +89,11 @@ func checkPath(path string, above bool, links int) error {
 func checkEntry(path string, above bool, links int) error {
 	var info unix.Stat_t
 	if unix.Lstat(path, &info) != nil {
-		return checkEntry(filepath.Dir(path), false, links) // a link leads here, so nobody else may be able to make it
+		// A link leads to this missing file, so no other user may be able to make the file.
+		return checkEntry(filepath.Dir(path), false, links)
 	}
-	if err := checkFacts(facts{owner: info.Uid, mode: info.Mode, above: above, self: uint32(os.Geteuid())}); err != nil {
+	self := uint32(os.Geteuid())
+	if err := checkFacts(facts{owner: info.Uid, mode: info.Mode, above: above, self: self}); err != nil {
 		return fmt.Errorf("nvidia_path: %s %w", path, err)
 	}
 	target, err := os.Readlink(path)

@@ -38,9 +38,9 @@ func tree(t *testing.T) string {
 	root, err := filepath.EvalSymlinks(t.TempDir())
 	require.NoError(t, err)
 	require.NoError(t, os.Chmod(root, 0o755))
-	for _, folder := range []string{"/good", "/open", "/open/below"} {
-		require.NoError(t, os.Mkdir(root+folder, 0o755))
-		require.NoError(t, os.WriteFile(root+folder+"/lib", nil, 0o644))
+	for _, directory := range []string{"/good", "/open", "/open/below"} {
+		require.NoError(t, os.Mkdir(root+directory, 0o755))
+		require.NoError(t, os.WriteFile(root+directory+"/lib", nil, 0o644))
 	}
 	require.NoError(t, os.Chmod(root+"/open", 0o777))
 	require.NoError(t, os.Symlink("good", root+"/to-good"))
@@ -49,14 +49,14 @@ func tree(t *testing.T) string {
 	return root
 }
 
-func TestEveryFolderOfASearchPathIsChecked(t *testing.T) {
+func TestEveryDirectoryOfASearchPathIsChecked(t *testing.T) {
 	root := tree(t)
 	require.NoError(t, os.Remove(root+"/good/link"))
-	safe, err := Folders([]string{root + "/open/missing", root + "/to-good/"})
+	safe, err := Directories([]string{root + "/open/missing", root + "/to-good/"})
 	require.NoError(t, err)
 	assert.Equal(t, []string{root + "/good"}, safe)
 	for _, bad := range []string{"/open", "/open/below", "/to-below", "/good/../open"} {
-		_, err := Folders([]string{root + "/good", root + bad})
+		_, err := Directories([]string{root + "/good", root + bad})
 		assert.ErrorContains(t, err, root+"/open must be writable by root alone", bad)
 	}
 }
@@ -77,7 +77,7 @@ func TestEveryFileThatTheLoaderMayFindIsChecked(t *testing.T) {
 	} {
 		root := tree(t)
 		require.NoError(t, exec.Command("sh", "-ec", "umask 022; cd "+root+"; mkdir -m 1777 sticky; cd good; rm link; "+change).Run())
-		if _, err := Folders([]string{root + "/good"}); fault == "" {
+		if _, err := Directories([]string{root + "/good"}); fault == "" {
 			assert.NoError(t, err, change)
 		} else {
 			assert.ErrorContains(t, err, root+fault+" must be writable by root alone", change)
@@ -90,9 +90,9 @@ func TestFileIsTrustedOnlyWithItsTargetAndAllAboveBoth(t *testing.T) {
 	path, err := Find([]string{root + "/missing", root + "/good", root + "/open"}, "lib")
 	require.NoError(t, err)
 	assert.Equal(t, root+"/good/lib", path)
-	for folder, name := range map[string]string{"/open/below": "lib", "/good": "link"} {
-		_, err = Find([]string{root + folder}, name)
-		assert.ErrorContains(t, err, root+"/open must be writable by root alone", folder)
+	for directory, name := range map[string]string{"/open/below": "lib", "/good": "link"} {
+		_, err = Find([]string{root + directory}, name)
+		assert.ErrorContains(t, err, root+"/open must be writable by root alone", directory)
 	}
 	require.NoError(t, os.Chmod(path, 0o664))
 	_, err = Find([]string{root + "/good"}, "lib")

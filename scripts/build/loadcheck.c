@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
-/* The folder has one link for each thread, and two more. */
+/* The directory has one link for each thread, and two more. */
 static long threads(void)
 {
 	struct stat tasks;

@@ -1,7 +1,7 @@
 # Helpers for the scripts that set up and run the tests. Source it from the top of the checkout.
 # shellcheck shell=bash
 
-# Downloads that outlive a checkout. Removing this folder undoes them all.
+# Downloads that outlive a checkout. Removing this directory undoes them all.
 cache=/var/cache/gpu_cmode-test
 
 PATH=$PATH:/usr/sbin:/sbin
@@ -35,20 +35,20 @@ need_packages() {
 		apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# debian_tree FOLDER SUITE --variant=... --include=... [OPTION...]
-# has mmdebstrap make FOLDER, unless it is there.
+# debian_tree DIRECTORY SUITE --variant=... --include=... [OPTION...]
+# has mmdebstrap make DIRECTORY, unless it is there.
 debian_tree() {
-	local folder=$1 suite=$2
+	local directory=$1 suite=$2
 	shift 2
-	[ ! -d "$folder" ] || return 0
+	[ ! -d "$directory" ] || return 0
 	need_packages mmdebstrap debian-archive-keyring
-	say "Unpacking Debian $suite packages into $folder: ${2#--include=}"
+	say "Unpacking Debian $suite packages into $directory: ${2#--include=}"
 	as_root mkdir -p $cache
-	as_root rm -rf --one-file-system "$folder.part"
+	as_root rm -rf --one-file-system "$directory.part"
 	# In a mount namespace of its own, an interrupted mmdebstrap leaves no mount behind.
-	as_root unshare --mount mmdebstrap --quiet "$@" "$suite" "$folder.part" >/dev/null ||
+	as_root unshare --mount mmdebstrap --quiet "$@" "$suite" "$directory.part" >/dev/null ||
 		die "mmdebstrap could not unpack Debian $suite; the cause is above"
-	as_root mv "$folder.part" "$folder"
+	as_root mv "$directory.part" "$directory"
 }
 
 # need_go makes sure of a C compiler and of Go 1.24 or later, which Debian 12 lacks.
@@ -62,7 +62,7 @@ need_go() {
 }
 
 # slurm_root SUITE [PACKAGE...] sets $root to a Debian system with that suite's Slurm, and
-# $build to a folder for what is built against it. The machine's own Slurm plays no part.
+# $build to a directory for what is built against it. The machine's own Slurm plays no part.
 slurm_root() {
 	local suite=$1 packages
 	shift
@@ -85,18 +85,18 @@ prefix_root() {
 	done
 	plugins=${plugins%/*}
 	slurm_root bookworm
-	debian=$root build=$(row_folder "$prefix")
+	debian=$root build=$(row_directory "$prefix")
 	root=$cache/prefix-$(find "$prefix/" -printf '%p %T@\n' | cat - scripts/testing/use-prefix <(echo "$debian") | cksum | cut -d' ' -f1)
 	[ ! -d "$root" ] || return 0
 	say "Copying $prefix into $root"
-	# Slurm's programs have the folder of slurm.conf built in.
+	# Slurm's programs have the directory of slurm.conf built in.
 	conf=$(grep -aoE '/[[:graph:]]*/slurm\.conf' "$plugins/libslurmfull.so" | grep -v '^/run/' | head -n 1)
 	as_root scripts/testing/use-prefix "$debian" "$root.part" "$prefix" "$plugins" "${conf%/*}"
 	as_root mv "$root.part" "$root"
 }
 
-# row_folder SUITE|PREFIX prints the folder for what is built against that Slurm.
-row_folder() {
+# row_directory SUITE|PREFIX prints the directory for what is built against that Slurm.
+row_directory() {
 	local name=${1#/}
 	echo "build/${name//\//-}"
 }
@@ -108,14 +108,14 @@ make_for_root() {
 
 # conda_env NAME PACKAGE... installs conda-forge packages into $cache/NAME, unless they are there.
 conda_env() {
-	local folder=$cache/$1 micromamba
+	local directory=$cache/$1 micromamba
 	shift
-	[ "$(cat "$folder/packages" 2>/dev/null)" != "$*" ] || return 0
+	[ "$(cat "$directory/packages" 2>/dev/null)" != "$*" ] || return 0
 	micromamba=$(command -v micromamba) || die "install micromamba, which fetches $* from conda-forge"
-	say "Installing from conda-forge into $folder: $*"
-	as_root "$micromamba" create -qy --root-prefix $cache/mamba --prefix "$folder" \
+	say "Installing from conda-forge into $directory: $*"
+	as_root "$micromamba" create -qy --root-prefix $cache/mamba --prefix "$directory" \
 		--override-channels -c conda-forge "$@" >&2
-	echo "$*" | as_root tee "$folder/packages" >/dev/null
+	echo "$*" | as_root tee "$directory/packages" >/dev/null
 }
 
 # go_tool NAME PACKAGE@VERSION builds build/tools/NAME, unless that version is there.
@@ -153,7 +153,7 @@ build_kit() {
 # The last version that sites may run. Its jobs must run through an upgrade to this one.
 released=f0dcdc1
 
-# unpack_released FOLDER puts that version's source into FOLDER.
+# unpack_released DIRECTORY puts that version's source into DIRECTORY.
 unpack_released() {
 	git cat-file -e $released || die "this needs commit $released: use a full git clone"
 	mkdir -p "$1"
@@ -217,8 +217,8 @@ count_results() {
 	awk '$1 == "---" { n[$2]++ } END { printf "%d passed, %d failed, %d skipped\n", n["PASS:"], n["FAIL:"], n["SKIP:"] }' "$1"
 }
 
-# lint_c INCLUDE_FOLDER [FILE...] compiles the plugin's C, and any other, against one Slurm's
-# headers with no warning. start.c needs a header that only cgo can write.
+# lint_c INCLUDE_DIRECTORY [FILE...] compiles the plugin's C, and any other, against one Slurm's
+# headers with no warning. workermain.c needs a header that only cgo can write.
 lint_c() {
 	local file scratch=build/.lint nvml
 	nvml=$(scripts/build/nvml-headers)

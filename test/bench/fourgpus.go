@@ -24,7 +24,7 @@ func (b *bench) addFourGPUs(options cluster.Options) (*cluster.Cluster, error) {
 		node.Faults(fmt.Sprint("nvmlInit_v2 -1 sleep ", driverStart))
 	}
 	site := "ConstrainDevices=yes"
-	if options.Unfenced {
+	if options.NoDeviceCgroup {
 		site = "Slurm's defaults"
 	}
 	add := func(name, bare, asking string) {

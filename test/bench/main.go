@@ -60,7 +60,7 @@ func run(rounds int) (err error) {
 	}
 	fmt.Printf("Slurm %s; the driver is a stand-in that takes %d ms to start; %d interleaved rounds\n",
 		os.Getenv("TEST_SLURM"), driverStart, rounds)
-	for _, options := range []cluster.Options{{}, {Unfenced: true, Conf: []string{"PrologFlags="}}} {
+	for _, options := range []cluster.Options{{}, {NoDeviceCgroup: true, Conf: []string{"PrologFlags="}}} {
 		c, err := b.addFourGPUs(options)
 		if err != nil {
 			return err

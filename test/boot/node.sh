@@ -33,7 +33,7 @@ set_up_gpus() {
 	done
 }
 
-# set_up_slurm FOLDER puts the cluster's configuration there. The guest is its own controller.
+# set_up_slurm DIRECTORY puts the cluster's configuration there. The guest is its own controller.
 set_up_slurm() {
 	echo node >/etc/hostname
 	echo '127.0.0.1 localhost node' >/etc/hosts

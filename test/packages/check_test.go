@@ -8,9 +8,9 @@ import (
 
 // without returns a PATH with all of /usr/bin except some programs.
 func without(t *testing.T, programs string) string {
-	folder := t.TempDir()
-	shell(t, "cd "+folder+"; ln -s /usr/bin/* .; rm -f "+programs)
-	return folder
+	directory := t.TempDir()
+	shell(t, "cd "+directory+"; ln -s /usr/bin/* .; rm -f "+programs)
+	return directory
 }
 
 func TestCheckNamesWhatToInstall(t *testing.T) {

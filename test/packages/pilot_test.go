@@ -24,9 +24,9 @@ func step(r *rig.Rig, heading string) string {
 	return "set -e\n" + strings.ReplaceAll(r.Example("docs/install.md", heading), "gpu[01-02]", "n1")
 }
 
-// slurmsDefaults has no fence and no PrologFlags.
+// slurmsDefaults has no device cgroup and no PrologFlags.
 var slurmsDefaults = cluster.Options{
-	NoPlugin: true, Unfenced: true, Conf: []string{"PrologFlags=", "TaskPlugin="}, Commands: map[string]string{"systemctl": systemctl},
+	NoPlugin: true, NoDeviceCgroup: true, Conf: []string{"PrologFlags=", "TaskPlugin="}, Commands: map[string]string{"systemctl": systemctl},
 }
 
 // pilot follows the manual's first three steps, on GPUs that are shared. Meanwhile a job runs on each

@@ -49,15 +49,15 @@ func (n *nodeState) compareModes() {
 	modes := n.look()
 	for _, g := range n.gpus {
 		now, wanted := modes[g], g.wanted()
-		if !slices.Contains(wanted, now) && (!g.owed || now != g.now) {
+		if !slices.Contains(wanted, now) && (!g.awaitsRepair || now != g.now) {
 			faultf("%s: expected %s to be %v; it is %s", n.name, g, wanted, now)
 		}
 		g.now, g.passed = now, nil
-		g.owed = n.broken || g.owed && (len(wanted) > 1 || wanted[0] != now)
-		if !g.owed && len(g.claims) == 0 {
+		g.awaitsRepair = n.broken || g.awaitsRepair && (len(wanted) > 1 || wanted[0] != now)
+		if !g.awaitsRepair && len(g.claims) == 0 {
 			g.rest = []mode{now}
 		}
-		if !g.owed && len(g.claims) == 0 && now == n.siteDefault() && !n.wasBroken {
+		if !g.awaitsRepair && len(g.claims) == 0 && now == n.siteDefault() && !n.wasBroken {
 			g.pending = false
 		}
 		g.wasPending = g.pending
@@ -123,7 +123,7 @@ func (n *nodeState) compareReports(st *step, outcomes []outcome, reports []repor
 					faultf("%s: expected each GPU of %s to be %s; %s was %s", n.name, st.name, o.mode, g, now)
 				case o.gpus != nil && isItsTask && !isOwn:
 					faultf("%s: expected CUDA to give %s only %v; it gave %s", n.name, st.name, o.gpus, g)
-				case isOwn && !g.mig && !slices.Contains(g.wanted(), now) && !g.owed:
+				case isOwn && !g.mig && !slices.Contains(g.wanted(), now) && !g.awaitsRepair:
 					faultf("%s: expected %s to find %s %v; it was %s", n.name, st.name, g, g.wanted(), now)
 				case isOwn && !slices.Contains(seen, g):
 					seen = append(seen, g)
@@ -146,7 +146,7 @@ func (n *nodeState) mayNeedReset() bool {
 // compareEnd is for a node on which every job has ended, and whose driver works.
 func (n *nodeState) compareEnd() {
 	for _, g := range n.gpus {
-		g.owed = false
+		g.awaitsRepair = false
 	}
 	n.compareModes()
 	if left := n.host.Leftovers(); left != nil {

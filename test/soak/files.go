@@ -21,9 +21,9 @@ func must(err error) {
 
 // until waits for something that takes a moment.
 func until(what string, pause time.Duration, done func() bool) {
-	for deadline := time.Now().Add(cluster.Patience()); !done(); time.Sleep(pause) {
+	for deadline := time.Now().Add(cluster.Timeout()); !done(); time.Sleep(pause) {
 		if time.Now().After(deadline) {
-			faultf("expected %s; waited %s in vain", what, cluster.Patience())
+			faultf("expected %s; waited %s in vain", what, cluster.Timeout())
 		}
 	}
 }

@@ -119,8 +119,8 @@ func (r *run) begin() {
 		r.nodes[n] = newNodeState(r.site, n, host)
 		host.SetModes(strings.Repeat(strings.ToUpper(string(r.site.firstMode[:1])), len(n.cards)))
 		host.Faults(n.slow)
-		if r.site.listsFenced {
-			host.ListFencedGPUs()
+		if r.site.listsDenied {
+			host.ListDeniedGPUs()
 		}
 		for _, c := range n.cards {
 			if c.fast {

@@ -51,9 +51,9 @@ type gpu struct {
 	claims              []*claim
 	holder              *allocation // of the latest claim
 	pending, wasPending bool        // a reset is pending, and was when the judge last looked
-	// owed excuses a mode that has not changed. The driver was broken, and nothing has had to repair the GPU since.
-	owed   bool
-	passed []mode // all that it should have had since the judge last looked
+	// awaitsRepair excuses a mode that has not changed. The driver was broken, and nothing has had to repair the GPU since.
+	awaitsRepair bool
+	passed       []mode // all that it should have had since the judge last looked
 }
 
 type claim struct {
@@ -68,7 +68,7 @@ type claim struct {
 type rank int
 
 const (
-	yielding rank = iota
+	givesWay rank = iota
 	jobWide
 	ofScript
 	ofStep
@@ -84,10 +84,10 @@ func newNodeState(s *site, n *node, host *cluster.Host) *nodeState {
 
 func (g *gpu) String() string { return fmt.Sprint("nvidia", g.device) }
 
-// at returns the GPUs at positions of Slurm's list. With no fence, CUDA takes them for NVML's indices.
+// at returns the GPUs at positions of Slurm's list. With no device cgroup, CUDA takes them for NVML's indices.
 func (n *nodeState) at(positions []int) (gpus []*gpu) {
 	for _, position := range positions {
-		if n.site.fence || n.site.notInForce && len(positions) == len(n.listed) {
+		if n.site.deviceCgroup || n.site.notInForce && len(positions) == len(n.listed) {
 			position = slices.Index(n.cards, n.listed[position])
 		}
 		gpus = append(gpus, n.gpus[position])
@@ -125,7 +125,7 @@ func (g *gpu) mayRest(m mode) {
 
 // settle says that the GPU must have its mode by now, if the driver works.
 func (n *nodeState) settle(g *gpu) {
-	g.owed, g.passed = n.broken, append(g.passed, g.wanted()...)
+	g.awaitsRepair, g.passed = n.broken, append(g.passed, g.wanted()...)
 }
 
 // makesResets reports whether the job's steps make the pending resets of its GPUs.

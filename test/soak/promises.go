@@ -83,9 +83,9 @@ func (l launch) jobsMode(script mode) mode {
 	return cmp.Or(script, l.partitionDefault())
 }
 
-// canOpen returns the GPUs that tasks with these of Slurm's can open. Behind a fence, a spare card does not count.
+// canOpen returns the GPUs that tasks with these of Slurm's can open. With a device cgroup, a display card does not count.
 func (n *nodeState) canOpen(own []*gpu) []*gpu {
-	return slices.DeleteFunc(slices.Clone(n.gpus), func(g *gpu) bool { return n.site.fence && !slices.Contains(own, g) })
+	return slices.DeleteFunc(slices.Clone(n.gpus), func(g *gpu) bool { return n.site.deviceCgroup && !slices.Contains(own, g) })
 }
 
 // check is a row of the table that says "checked".
@@ -98,8 +98,8 @@ type check struct {
 func (l launch) checkFor(own []*gpu) *check {
 	n, s := l.on, l.on.site
 	var reasons []string
-	ofAll, hasPart := false, !s.fence && len(own) < len(n.listed)
-	byNumbers := !s.fence && !s.notInForce
+	ofAll, hasPart := false, !s.deviceCgroup && len(own) < len(n.listed)
+	byNumbers := !s.deviceCgroup && !s.notInForce
 	// If each number that CUDA has is the step's, their order does not matter.
 	lacksACard := slices.ContainsFunc(n.gpus, func(g *gpu) bool { return !g.gone && !slices.Contains(own, g) })
 	modelsDiffer := n.has(func(c *card) bool { return !c.gone && c.fast != n.cards[0].fast })
@@ -130,7 +130,7 @@ func (l launch) checkFor(own []*gpu) *check {
 func (l launch) judge(script mode) (outcomes []outcome) {
 	n, req := l.on, l.request()
 	own, hasList := l.list, len(l.list) > 0
-	if !hasList && !n.site.fence {
+	if !hasList && !n.site.deviceCgroup {
 		own = l.gpus
 	}
 	// The step has turned its job's GPUs down.
@@ -138,12 +138,12 @@ func (l launch) judge(script mode) (outcomes []outcome) {
 	rank := ofStep
 	switch {
 	case req.source >= ofJob, isOptional, !hasList && req.source == inherited && req.mode == l.jobsMode(script):
-		rank = yielding
+		rank = givesWay
 	case l.step.isScript():
 		rank = ofScript
 	}
 	groups := [][]*gpu{own}
-	isBound := l.job.shape == perTask && n.site.fence && l.step.tasks > 1 // each task has one GPU
+	isBound := l.job.shape == perTask && n.site.deviceCgroup && l.step.tasks > 1 // each task has one GPU
 	if isBound && (!l.getsOneDaemon(req, script) || slices.ContainsFunc(own, func(g *gpu) bool { return g.mig || g.gone })) {
 		groups = slices.Collect(slices.Chunk(own, 1))
 	}
@@ -222,9 +222,9 @@ func (a *allocation) daemonOn(gpus []*gpu) (all *daemon, some bool) {
 func (l launch) withoutRequest(gpus []*gpu) (o outcome) {
 	for _, g := range gpus {
 		l.use(g)
-		looser := slices.DeleteFunc(slices.Clone(g.wanted()), func(m mode) bool { return !g.now.stricterThan(m) })
-		if l.on.broken && len(looser) > 0 {
-			isSure := len(looser) == len(g.wanted()) && !slices.ContainsFunc(g.claims, func(c *claim) bool { return c.failed })
+		lessStrict := slices.DeleteFunc(slices.Clone(g.wanted()), func(m mode) bool { return !g.now.stricterThan(m) })
+		if l.on.broken && len(lessStrict) > 0 {
+			isSure := len(lessStrict) == len(g.wanted()) && !slices.ContainsFunc(g.claims, func(c *claim) bool { return c.failed })
 			o.either = !isSure && (o.refusal == "" || o.either)
 			o.refusal = "an earlier step has left a GPU"
 		}
@@ -261,7 +261,7 @@ func (l launch) claim(gpus []*gpu, req request, rank rank) outcome {
 		return outcome{refusal: "MIG"}
 	}
 	conflict := l.conflict(whole, req.mode, rank)
-	if conflict != "" && rank != yielding {
+	if conflict != "" && rank != givesWay {
 		return outcome{refusal: conflict}
 	}
 
@@ -314,7 +314,7 @@ func (l launch) startJob() {
 	}
 	rank := jobWide
 	if req.source == ofPartition {
-		rank = yielding
+		rank = givesWay
 	}
 	if l.claim(l.gpus, req, rank).refusal != "" {
 		l.release(nil)

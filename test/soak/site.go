@@ -11,15 +11,15 @@ import (
 
 // site is what an administrator has set up.
 type site struct {
-	fence       bool
-	notInForce  bool // cgroup.conf has got ConstrainDevices=yes since slurmd started
-	autoDetect  bool // gres.conf has AutoDetect=nvidia beside File=
-	switches    bool // it is changing to a stricter default, with gpu-cmode reset under running jobs
-	prologFlags string
-	proctrack   string
-	shards      bool
-	typed       bool // gres.conf gives each GPU a Type=
-	nodes       [2]*node
+	deviceCgroup bool
+	notInForce   bool // cgroup.conf has got ConstrainDevices=yes since slurmd started
+	autoDetect   bool // gres.conf has AutoDetect=nvidia beside File=
+	switches     bool // it is changing to a stricter default, with gpu-cmode reset under running jobs
+	prologFlags  string
+	proctrack    string
+	shards       bool
+	typed        bool // gres.conf gives each GPU a Type=
+	nodes        [2]*node
 
 	firstMode        mode // of every GPU
 	siteDefault      mode // empty for default=previous
@@ -28,7 +28,7 @@ type site struct {
 	setsAllow        bool
 
 	busOrder    bool // the users export CUDA_DEVICE_ORDER=PCI_BUS_ID
-	listsFenced bool // NVML answers NO_PERMISSION for a fenced GPU, and does not leave it out
+	listsDenied bool // NVML answers NO_PERMISSION for a denied GPU, and does not leave it out
 }
 
 type node struct {
@@ -48,15 +48,15 @@ type card struct {
 
 func drawSite(d dice) *site {
 	s := &site{
-		fence:       d.percent(45),
-		prologFlags: pick(d, "", "", "", "", "Alloc", "contain", "contain", "contain"),
-		proctrack:   "cgroup",
-		shards:      d.percent(12),
-		siteDefault: pick(d, "", "", "", exclusive, exclusive, exclusive, exclusive, exclusive, shared, prohibited),
-		firstMode:   pick(d, shared, shared, exclusive, exclusive, exclusive, prohibited),
-		allow:       []mode{shared, exclusive, prohibited},
-		busOrder:    d.percent(20),
-		listsFenced: d.percent(50),
+		deviceCgroup: d.percent(45),
+		prologFlags:  pick(d, "", "", "", "", "Alloc", "contain", "contain", "contain"),
+		proctrack:    "cgroup",
+		shards:       d.percent(12),
+		siteDefault:  pick(d, "", "", "", exclusive, exclusive, exclusive, exclusive, exclusive, shared, prohibited),
+		firstMode:    pick(d, shared, shared, exclusive, exclusive, exclusive, prohibited),
+		allow:        []mode{shared, exclusive, prohibited},
+		busOrder:     d.percent(20),
+		listsDenied:  d.percent(50),
 	}
 	if s.prologFlags != "contain" && d.percent(30) { // Slurm wants proctrack/cgroup for contain
 		s.proctrack = "linuxproc"
@@ -64,7 +64,7 @@ func drawSite(d dice) *site {
 	if s.siteDefault != "" && d.percent(60) { // else the site has not yet run gpu-cmode reset
 		s.firstMode = s.siteDefault
 	}
-	s.notInForce = !s.fence && d.percent(15) && cluster.DelaysCgroupConf()
+	s.notInForce = !s.deviceCgroup && d.percent(15) && cluster.DelaysCgroupConf()
 	s.autoDetect = d.percent(25) && cluster.Slurm() >= 2411
 	if s.switches = d.percent(25); s.switches {
 		s.firstMode, s.siteDefault, s.shards = shared, pick(d, exclusive, exclusive, prohibited), false
@@ -209,7 +209,7 @@ func (s *site) plugstack() string {
 func (s *site) options(released bool) cluster.Options {
 	n1, n2 := s.cardsOf(s.nodes[0]), s.cardsOf(s.nodes[1])
 	o := cluster.Options{
-		Devices: n1.Devices, MIG: n1.MIG, Gres: n1.Gres, N2: &n2, GresConf: s.gresConf(), Unfenced: !s.fence, CPUs: 32,
+		Devices: n1.Devices, MIG: n1.MIG, Gres: n1.Gres, N2: &n2, GresConf: s.gresConf(), NoDeviceCgroup: !s.deviceCgroup, CPUs: 32,
 		Conf:     []string{"PrologFlags=" + s.prologFlags, "ProctrackType=proctrack/" + s.proctrack},
 		NoPlugin: true, Files: map[string]string{"plugstack.conf": s.plugstack()},
 		Commands: map[string]string{"puppet": puppet},
@@ -230,7 +230,7 @@ func (s *site) String() string {
 	for _, n := range s.nodes {
 		text += fmt.Sprintf("NodeName=%s Gres=%s\n", n.name, s.cardsOf(n).Gres)
 	}
-	text += fmt.Sprintf("\ncgroup.conf:\nConstrainDevices=%v\n", s.fence)
+	text += fmt.Sprintf("\ncgroup.conf:\nConstrainDevices=%v\n", s.deviceCgroup)
 	if s.notInForce {
 		text += "ConstrainDevices=yes, added after slurmd's start\n"
 	}

@@ -76,16 +76,16 @@ static void set_up(void)
 	while (has_fault("hang"))
 		usleep(20000);
 	usleep(4000); /* the real one takes 4 to 60 ms */
-	if (strlen(pipe_folder()) > 87)
+	if (strlen(pipe_directory()) > 87)
 		exit(1);
 	umask(0);
-	mkdir(pipe_folder(), 0777);
+	mkdir(pipe_directory(), 0777);
 	if (fcntl(open(address_of("control_lock").sun_path, O_RDWR | O_CREAT | O_CLOEXEC, 0666), F_SETLK, &lock)) {
 		fprintf(stderr, "An instance of this daemon is already running\n");
 		exit(1);
 	}
 	mkfifo(address_of("log").sun_path, 0666);
-	snprintf(log, sizeof(log), "%s/nvidia-cuda-mps-control.pid", pipe_folder());
+	snprintf(log, sizeof(log), "%s/nvidia-cuda-mps-control.pid", pipe_directory());
 	dprintf(open(log, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666), "%d\n", getpid());
 	dprintf(open_log("control.log"), "started\n");
 	listen_at("control_privileged", 0700);

@@ -9,7 +9,7 @@
 
 enum { MAX_GPUS = 64, MPS_CONNECTION_FAILED = 805, MPS_MAX_CLIENTS_REACHED = 808 };
 
-static inline const char *pipe_folder(void)
+static inline const char *pipe_directory(void)
 {
 	return getenv("CUDA_MPS_PIPE_DIRECTORY") ?: "/tmp/nvidia-mps";
 }
@@ -26,7 +26,7 @@ static inline struct sockaddr_un address_of(const char *name)
 {
 	struct sockaddr_un address = {.sun_family = AF_UNIX};
 
-	snprintf(address.sun_path, sizeof(address.sun_path), "%.87s/%s", pipe_folder(), name);
+	snprintf(address.sun_path, sizeof(address.sun_path), "%.87s/%s", pipe_directory(), name);
 	return address;
 }
 

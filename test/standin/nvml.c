@@ -4,7 +4,7 @@
  *   gpus     a line for each, in NVML's order: device number, UUID, MIG 0/1, persistence 0/1
  *   mode.N   the compute mode of /dev/nvidiaN, as one digit
  *   fast.N   if present, /dev/nvidiaN is a faster model than the others
- *   listed   if present, a fenced GPU keeps its index and answers NO_PERMISSION
+ *   listed   if present, a denied GPU keeps its index and answers NO_PERMISSION
  *   faults   lines of: function or *, device number or -1, and "error CODE", "sleep MS" or "hang 0"
  *   stuck.N  if present, NVML's start hangs in every process that may open /dev/nvidiaN
  *   wake     if present, the milliseconds that a GPU takes to wake when no process has it open
@@ -30,7 +30,7 @@
 static struct gpu {
 	int minor, mig, persistent;
 	char uuid[64];
-	bool fenced;
+	bool denied;
 	int open;
 } gpus[64];
 static unsigned count;
@@ -82,7 +82,7 @@ static struct gpu *gpu_of(nvmlDevice_t device)
 }
 
 /* The real library opens the device too. Ours has no driver behind it, so ENXIO is a yes. */
-static bool is_fenced(int minor)
+static bool is_denied(int minor)
 {
 	char path[32];
 	int fd;
@@ -133,9 +133,9 @@ nvmlReturn_t nvmlInit_v2(void)
 	if (!(list = fopen(DIR "gpus", "re")))
 		return NVML_ERROR_DRIVER_NOT_LOADED;
 	for (count = 0; count < 64 && fscanf(list, "%d %63s %d %d", &gpu.minor, gpu.uuid, &gpu.mig, &gpu.persistent) == 4;) {
-		gpu.fenced = is_fenced(gpu.minor);
-		gpu.open = gpu.fenced ? -1 : open_gpu(gpu.minor);
-		if (!gpu.fenced || !access(DIR "listed", F_OK))
+		gpu.denied = is_denied(gpu.minor);
+		gpu.open = gpu.denied ? -1 : open_gpu(gpu.minor);
+		if (!gpu.denied || !access(DIR "listed", F_OK))
 			gpus[count++] = gpu;
 	}
 	fclose(list);
@@ -170,7 +170,7 @@ nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *devices)
 
 static nvmlReturn_t handle_of(struct gpu *gpu, nvmlDevice_t *device)
 {
-	if (gpu->fenced)
+	if (gpu->denied)
 		return NVML_ERROR_NO_PERMISSION;
 	device->handle = (void *)gpu;
 	return NVML_SUCCESS;

@@ -36,17 +36,19 @@ func (w worker) missedDefault(slurm controller) (nvidia.Mode, error) {
 	}
 	// Slurm overwrites the variable only in the batch step.
 	if w.step.Name() != "batch" {
-		ctx, stop := timed.Limit(cmode.EarlyQuestion, nil)
+		ctx, stop := timed.Limit(cmode.EarlyControllerTimeout, nil)
 		defer stop()
 		var err error
 		if partition, err = slurm.field(ctx, "%P"); err != nil {
-			return "", fmt.Errorf("the partition's default mode is not set: Slurm skipped the job's prolog, and %w", err)
+			const format = "the partition's default mode is not set: Slurm skipped the job's prolog, and %w"
+			return "", fmt.Errorf(format, err)
 		}
 	}
 	return w.settings.Partitions[partition], nil
 }
 
-// controller runs the programs that were installed with slurmstepd, which made the channel.
+// controller runs the squeue and scontrol that were installed with slurmstepd. It finds
+// slurmstepd as the process that made the channel.
 func (w worker) controller(channel socket) controller {
 	return controller{w.step.Job, func(ctx context.Context, program string, args ...string) (string, error) {
 		peer, err := unix.GetsockoptUcred(int(channel), unix.SOL_SOCKET, unix.SO_PEERCRED)
@@ -69,7 +71,8 @@ func (w worker) controller(channel socket) controller {
 	}}
 }
 
-// ask runs a program again and again, until it works or the time is up. The error has the words of the last run that ended by itself.
+// ask runs a program again and again, until it works or the time is up. The error has
+// the words of the last run that ended by itself.
 func (c controller) ask(ctx context.Context, program string, args ...string) (string, error) {
 	var lastFailure error
 	for {
@@ -108,7 +111,8 @@ func (c controller) field(ctx context.Context, format string) (string, error) {
 func (c controller) gpusOn(node string, within time.Duration) (string, error) {
 	ctx, stop := timed.Limit(within, nil)
 	defer stop()
-	// Job 7 may be part of an array or of a heterogeneous job. scontrol then prints all parts for "7", and one for "7_3" or "7+0".
+	// Job 7 may be part of an array or of a heterogeneous job. scontrol then prints all
+	// parts for "7", but only one for "7_3" or "7+0".
 	id, err := c.field(ctx, "%i")
 	if err != nil {
 		return "", err
@@ -120,7 +124,8 @@ func (c controller) gpusOn(node string, within time.Duration) (string, error) {
 	// A user can put whole lines into the job's name or comment, but cannot take Slurm's own away.
 	// So if each of these two occurs once, Slurm has written all that is between them.
 	const before, after = "\n   Socks/Node=", "\n   MinCPUsNode="
-	if !strings.HasPrefix(output, fmt.Sprintf("JobId=%d ", c.job)) || strings.Count(output, before) != 1 || strings.Count(output, after) != 1 {
+	eachOccursOnce := strings.Count(output, before) == 1 && strings.Count(output, after) == 1
+	if !strings.HasPrefix(output, fmt.Sprintf("JobId=%d ", c.job)) || !eachOccursOnce {
 		return "", errors.New("scontrol's answer is not about this job alone")
 	}
 	_, nodes, _ := strings.Cut(output, before)

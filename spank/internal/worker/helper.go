@@ -14,18 +14,19 @@ import (
 	"gpu_cmode/internal/timed"
 )
 
-// An MPS daemon must start in a task's mounts and its job's cgroups, where the step's worker is not.
-// So the task starts a helper, a worker with the verb "child", and lends it its own socket to the step's worker.
+// An MPS daemon must start in a task's mounts and its job's cgroups, where the step's worker is not. So the task starts
+// another worker, the helper. The helper talks to the step's worker over the task's own socket.
 
-// StartDaemon is the step's side of that.
+// StartDaemon runs in the step's worker.
 func (t waitingTasks) StartDaemon(number int, daemon mps.Daemon, within time.Duration) (mps.Started, error) {
 	task := t.sockets[number]
 	order, err := json.Marshal(helperRequest{daemon, within})
 	if err != nil {
 		return mps.Started{}, err
 	}
-	// The first line is for the task, and the second for the helper. If the helper does not start, the task ignores the second.
-	for _, line := range []string{startHelper, string(order)} {
+	// The first line is for the task, and the second for the helper. If the helper does
+	// not start, the task ignores the second line.
+	for _, line := range []string{helperVerb, string(order)} {
 		if err := task.send(line); err != nil {
 			return mps.Started{}, fmt.Errorf("the task has ended: %w", err)
 		}
@@ -43,7 +44,7 @@ func (t waitingTasks) StartDaemon(number int, daemon mps.Daemon, within time.Dur
 	return answer.Started, nil
 }
 
-// holdDaemon is the helper's side.
+// holdDaemon runs in the helper.
 func (w worker) holdDaemon(step socket) {
 	var answer helperAnswer
 	var order helperRequest
@@ -53,10 +54,12 @@ func (w worker) holdDaemon(step socket) {
 		err = dieWithTask(step)
 	}
 	if err == nil {
-		ctx, stop := timed.Limit(order.Within, fmt.Errorf("the MPS daemon did not answer within %gs", w.settings.Timeout.Seconds()))
+		late := fmt.Errorf("the MPS daemon did not answer within %gs", w.settings.Timeout.Seconds())
+		ctx, stop := timed.Limit(order.Within, late)
 		defer stop()
 		dir := rundir.Under(w.root)
-		keeper := mps.Keeper{Dir: dir, IsLive: dir.IsLive, NvidiaPath: w.settings.NvidiaPath, Log: (&reply{out: step}).log}
+		toStep := &reply{out: step}
+		keeper := mps.Keeper{Dir: dir, IsLive: dir.IsLive, NvidiaPath: w.settings.NvidiaPath, Log: toStep.log}
 		order.User = w.user
 		answer.Started, err = keeper.Hold(ctx, mps.Order{Daemon: order.Daemon, Logs: w.logs(), CPUs: w.cpus})
 	}
@@ -67,8 +70,8 @@ func (w worker) holdDaemon(step socket) {
 	_ = step.send(string(text)) // if the step's worker is dead, the release finds the daemon's record
 }
 
-// dieWithTask gives the release the last word. It comes after the task's end, and by then
-// nothing is left that could start a daemon or write a record.
+// dieWithTask has the kernel kill this helper when its task ends. The step's release comes later, so
+// no helper can start a daemon or write a record after the release.
 func dieWithTask(step socket) error {
 	task, err := unix.GetsockoptUcred(int(step), unix.SOL_SOCKET, unix.SO_PEERCRED) // the task has made the socket
 	if err != nil {
@@ -84,5 +87,6 @@ func dieWithTask(step socket) error {
 }
 
 func (w worker) logs() mps.Logs {
-	return mps.Logs{Asked: w.env[mps.LogsVar], Cwd: w.cwd, Name: fmt.Sprintf("mps.%d.%s.%s", w.step.Job, w.step.Name(), w.node)}
+	name := fmt.Sprintf("mps.%d.%s.%s", w.step.Job, w.step.Name(), w.node)
+	return mps.Logs{Asked: w.env[mps.LogsVar], Cwd: w.cwd, Name: name}
 }

@@ -15,10 +15,13 @@ import (
 	"gpu_cmode/internal/mps"
 )
 
-// launch decides which of the waiting tasks may run, and tells them. It returns whether the worker should stay for the whole step.
+// launch decides which of the waiting tasks may run, and tells them. It returns
+// whether the worker should stay for the whole step.
 func (s *stepWorker) launch(waiting []socket) (shouldStay bool) {
-	results, shouldStay := s.gpus.StartTasks(s.step, s.plan.grant, s.plan.ask, waitingTasks{waiting, s.passLock, s.journal.add})
-	s.busy.Store(slices.ContainsFunc(results, func(r cmode.Result) bool { return errors.Is(cmp.Or(r.Err, r.Ignored), context.DeadlineExceeded) }))
+	tasks := waitingTasks{waiting, s.passLock, s.journal.add}
+	results, shouldStay := s.gpus.StartTasks(s.step, s.plan.grant, s.plan.ask, tasks)
+	hasTimedOut := func(r cmode.Result) bool { return errors.Is(cmp.Or(r.Err, r.Ignored), context.DeadlineExceeded) }
+	s.busy.Store(slices.ContainsFunc(results, hasTimedOut))
 	s.logUse(results)
 
 	warned := map[string]bool{}
@@ -40,8 +43,8 @@ func (s *stepWorker) launch(waiting []socket) (shouldStay bool) {
 	return shouldStay
 }
 
-// passLock leaves the step's lock unread in slurmstepd's socket. There it lasts until the
-// release or slurmstepd's death, whatever becomes of us.
+// passLock sends slurmstepd the lock that shows the step to be running. The message stays unread, so the lock
+// lasts until the release or slurmstepd's death, even if this worker dies.
 func (s *stepWorker) passLock(lock *os.File) error {
 	s.locked.Store(true)
 	return s.channel.send(deadlineLine(s.gpus.Deadlines().Release), int(lock.Fd()))
@@ -51,7 +54,8 @@ func (s *stepWorker) passLock(lock *os.File) error {
 func (s *stepWorker) warnings(result cmode.Result) []string {
 	all := []string{s.plan.warning, result.Notice}
 	if own := s.env[mps.PipesVar]; result.Client != nil && own != "" && !mps.IsOurs(own) {
-		all = append(all, mps.PipesVar+" is replaced, since mode mps gives the job a daemon: do not set it, and start no daemon yourself")
+		all = append(all, mps.PipesVar+" is replaced, since mode mps gives the job a daemon: "+
+			"do not set it, and start no daemon yourself")
 	}
 	return all
 }

@@ -34,7 +34,7 @@ func (w worker) ownPlan() (p plan) {
 func (w worker) completePlan(p plan, h host, slurm controller) plan {
 	noted, noteErr := h.gpus.Store.ReadNote(w.step.Job)
 	p.grant.OfJob = func(within time.Duration) (string, error) {
-		// Version 0.2.0 noted the prolog's list on every site.
+		// A note that version 0.2.0 has written can have the wrong GPUs, so the site must qualify too.
 		if noted.GPUs != nil && h.slurm.PrologKnowsGPUs() {
 			return *noted.GPUs, nil
 		}
@@ -78,19 +78,21 @@ func (w worker) notedAsk(noted claims.Noted, noteErr error) decide.Ask {
 	return ask
 }
 
-// jobWideAsk is the extern step's request. That step cannot tell a shard from a whole GPU.
+// jobWideAsk is the extern step's request. That step cannot tell a shard from a whole GPU,
+// so it asks for nothing on a node that may have shards.
 func (w worker) jobWideAsk(noted claims.Noted, noteErr error, slurm slurmconf.Node) decide.Ask {
 	if slurm.MayShareGPUs() || noted.Mode == "" && noteErr == nil {
 		return decide.Ask{}
 	}
 	ask := w.notedAsk(noted, noteErr)
 	if ask.Source == decide.FromJob {
-		ask.Source = decide.FromOption // the job-wide claim must be met, unlike that of a step which only takes the job's mode
+		// The job-wide mode must be met. It does not give way, as a step that only inherits the job's mode does.
+		ask.Source = decide.FromOption
 	}
 	return ask
 }
 
-// toNote keeps two facts apart. Any request makes the prolog note the job's GPUs, if it knows them. But only
+// toNote returns what the prolog writes down. Any request makes it note the job's GPUs, if it knows them. But only
 // sbatch and salloc give the job a mode. Each step checks that mode against the site's settings.
 func (w worker) toNote(slurm slurmconf.Node) claims.Noted {
 	var gpus *string
@@ -100,7 +102,7 @@ func (w worker) toNote(slurm slurmconf.Node) claims.Noted {
 	mayHaveGPUs := gpus == nil || *gpus != ""
 	request, badRequest := config.ParseRequest(w.asked(), nil)
 	mode, hasDefault := w.settings.Partitions[w.env[partitionVar]]
-	// A fence keeps a step from every GPU that Slurm assigns, and has not given to it.
+	// A step can open GPUs that are not its own unless Slurm assigns each GPU to one job, and has a device cgroup.
 	opensOthers := !slurm.Constrained || slurm.Count("gpu") == 0 || slurm.NoConsume()
 	switch {
 	case badRequest == nil && (mayHaveGPUs || opensOthers):

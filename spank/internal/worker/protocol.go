@@ -98,7 +98,8 @@ func parse(words []string) (request, error) {
 		}
 	}
 	if protocol < oldestProtocol {
-		return request{}, fmt.Errorf("it speaks protocol %d, which this version no longer does: start the step again", protocol)
+		const advice = "start the step again"
+		return request{}, fmt.Errorf("it speaks protocol %d, which this version no longer does: %s", protocol, advice)
 	}
 	return r, nil
 }
@@ -146,11 +147,11 @@ func parseAnswer(line string) (answer inventory.Answer) {
 	return answer
 }
 
-// A step's worker sends a task startHelper, and then a helperRequest. The helper sends lines for
-// the log and a helperAnswer. Then the task sends helperDone.
+// To start an MPS daemon, a step's worker sends a task helperVerb, and then a helperRequest. The task starts a helper,
+// which sends lines for the log and a helperAnswer. Then the task sends helperDone.
 const (
-	startHelper = "child"
-	helperDone  = "done"
+	helperVerb = "child"
+	helperDone = "done"
 )
 
 type helperRequest struct {
@@ -167,10 +168,10 @@ func cutLogLine(line string) (text string, ok bool) {
 	return strings.CutPrefix(strings.TrimSpace(line), "log ")
 }
 
-// maxLine leaves room to spare in every hook's line buffer.
+// maxLine is well below the size of every hook's line buffer.
 const maxLine = 900
 
-// reply writes the lines that spank/reply.c reads; docs/design.md lists them.
+// reply writes the lines that spank/reply.c carries out.
 type reply struct {
 	mu   sync.Mutex
 	out  io.Writer

@@ -1,10 +1,12 @@
 package worker
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -15,12 +17,22 @@ import (
 	"gpu_cmode/nvml/mock"
 )
 
-// heard returns the lines that wait in a socket, up to one that starts with last.
-func heard(from socket, last string) (lines []string) {
+// next returns a socket's next message. A worker that stays silent fails the test.
+func next(t *testing.T, from socket) (line string, with socket) {
+	_, err := timed.Run(5*time.Second, errors.New("the worker says nothing"), func() (any, error) {
+		line, with = from.receive()
+		return nil, nil
+	})
+	require.NoError(t, err)
+	return line, with
+}
+
+// heard returns a socket's next lines, up to one that starts with last or is a verdict.
+func heard(t *testing.T, from socket, last string) (lines []string) {
 	for {
-		line, _ := from.receive()
+		line, _ := next(t, from)
 		lines = append(lines, strings.TrimSpace(line))
-		if line == "" || strings.HasPrefix(line, last) {
+		if line == "" || strings.HasPrefix(line, last) || line == "ok\n" || line == "fail\n" {
 			return lines
 		}
 	}
@@ -45,9 +57,9 @@ func TestProtocol2IsUnderstood(t *testing.T) {
 	require.NoError(t, slurmstepd.send(fmt.Sprint("process 0 ", os.Getpid())))
 	require.NoError(t, slurmstepd.send("placed"))
 	require.NoError(t, slurmstepd.send("task 0", int(tasksEnd)))
-	assert.Equal(t, []string{"deadline 300000", "probe /dev/nvidia0"}, heard(task, "probe"))
+	require.Equal(t, []string{"deadline 300000", "probe /dev/nvidia0"}, heard(t, task, "probe"))
 	require.NoError(t, task.send("0 "))
-	assert.Equal(t, []string{
+	require.Equal(t, []string{
 		"deadline 8000",
 		"log job 7 step 0 (root): GPU-0 (/dev/nvidia0): exclusive -> shared",
 		"log job 7 step 0 (root): request=shared result=shared gpus=/dev/nvidia0",
@@ -55,15 +67,17 @@ func TestProtocol2IsUnderstood(t *testing.T) {
 		"unset SLURM_SPANK_GPU_CMODE",
 		"set SLURM_STEP_GPU_CMODE=shared",
 		"ok",
-	}, heard(task, "ok"))
-	line, lock := slurmstepd.receive()
+	}, heard(t, task, "ok"))
+	line, lock := next(t, slurmstepd)
 	defer lock.close()
 	assert.Equal(t, "deadline 8000", line)
 
 	hook, hooksEnd := socketPair(t)
 	require.NoError(t, slurmstepd.send("release", int(hooksEnd)))
-	assert.Equal(t, []string{"deadline 8000", "log end of job 7 step 0 (root): GPU-0 (/dev/nvidia0): shared -> exclusive", "ok"}, heard(hook, "ok"))
-	_, err := worker.Wait(t.Context())
+	require.Equal(t, []string{"deadline 8000", "log end of job 7 step 0 (root): GPU-0 (/dev/nvidia0): shared -> exclusive", "ok"}, heard(t, hook, "ok"))
+	ctx, stop := timed.Limit(5*time.Second, errors.New("the worker has not ended"))
+	defer stop()
+	_, err := worker.Wait(ctx)
 	require.NoError(t, err)
 	for _, verb := range []string{"release", "prolog", "epilog"} {
 		assert.Equal(t, "deadline 8000\nok\n", serve(root, driver, strings.Fields(verb+" hook=2 node=n1 job=7 step=0 arg=timeout=5 env=SLURM_CONF=/dev/null")), verb)

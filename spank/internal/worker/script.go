@@ -89,15 +89,18 @@ func splitWords(line string) (words []string) {
 		}
 	}
 	if quote != 0 {
-		word = append(word, quote) // sbatch refuses an open quote, so keep the quote: the word is then no valid mode
+		// sbatch refuses a quote that is not closed. With the quote in it, the word is no valid mode.
+		word = append(word, quote)
 	}
 	endWord()
 	return words
 }
 
-// textOptions are the options of sbatch whose value can be any text. For the others, sbatch refuses a value such as "--gpu_cmode=shared".
-var textOptions = strings.Fields(`--account --batch --bb --bbf --chdir --cluster-constraint --comment --constraint --container --container-id
-	--error --export --export-file --extra --input --job-name --mail-user --mcs-label --network --output --prefer --qos --wckey --wrap`)
+// textOptions are the options of sbatch whose value can be any text, even "--gpu_cmode=shared".
+var textOptions = strings.Fields(`
+	--account --batch --bb --bbf --chdir --cluster-constraint --comment --constraint --container --container-id
+	--error --export --export-file --extra --input --job-name --mail-user --mcs-label --network --output --prefer
+	--qos --wckey --wrap`)
 
 // takesText reports whether the next word is this option's value. In "-HJ", the last letter decides.
 func takesText(word string) bool {
@@ -105,7 +108,8 @@ func takesText(word string) bool {
 		letters = strings.TrimLeft(letters, "HOQsvW")
 		return len(letters) == 1 && strings.ContainsAny(letters, "ACDeiJoq")
 	}
-	return len(word) > len("--") && slices.ContainsFunc(textOptions, func(full string) bool { return strings.HasPrefix(full, word) })
+	isShortFor := func(full string) bool { return strings.HasPrefix(full, word) }
+	return len(word) > len("--") && slices.ContainsFunc(textOptions, isShortFor)
 }
 
 // optionIn returns the last value of the option, which sbatch lets a user shorten.
@@ -114,7 +118,9 @@ func optionIn(words []string) (value *string, err error) {
 	for i := 0; i < len(words); i++ {
 		word := words[i]
 		name, text, hasValue := strings.Cut(word, "=")
-		isShort := func(full, shortest string) bool { return strings.HasPrefix(full, name) && len(name) >= len(shortest) }
+		isShort := func(full, shortest string) bool {
+			return strings.HasPrefix(full, name) && len(name) >= len(shortest)
+		}
 		switch {
 		case strings.EqualFold(word, "hetjob"), strings.EqualFold(word, "packjob"):
 			laterComponent = true

@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// socket is the other end of one of spank/channel.c's. A message is one line.
+// socket leads to a hook, whose side is in spank/channel.c. A message is one line.
 type socket int
 
 func socketOf(out io.Writer) socket {

@@ -11,8 +11,8 @@ import (
 	"gpu_cmode/internal/timed"
 )
 
-// stepWorker starts a step's tasks, and lives no longer than they do. It never needs a hook in
-// order to end: from 25.05 Slurm waits for it before the exit hook, and then drains the node.
+// stepWorker gives a step's tasks their GPUs, and lives no longer than those tasks. It must never need a hook in order
+// to end: from 25.05, Slurm waits for it before the exit hook, and drains the node if it stays.
 type stepWorker struct {
 	worker
 	channel socket
@@ -20,7 +20,7 @@ type stepWorker struct {
 	plan    plan
 	journal *journal
 
-	list      *taskList
+	progress  *taskProgress
 	processes processWatch
 	waiting   []socket // of the tasks that have asked to run
 
@@ -47,7 +47,7 @@ func (w worker) newStepWorker(channel socket, log *journal) *stepWorker {
 	}
 	return &stepWorker{
 		worker: w, channel: channel, gpus: h.gpus, plan: w.completePlan(p, h, w.controller(channel)), journal: log,
-		list: newTaskList(int(w.tasks)), processes: newProcessWatch(),
+		progress: newTaskProgress(int(w.tasks)), processes: newProcessWatch(),
 	}
 }
 
@@ -72,7 +72,7 @@ func (w worker) serveStep(channel socket) {
 	s := w.newStepWorker(channel, log)
 	messages := listen(channel)
 
-	for !s.list.complete() {
+	for !s.progress.complete() {
 		if s.next(messages, nil) == stepEnded {
 			return
 		}
@@ -121,14 +121,14 @@ const (
 // next waits for one event, and acts on it.
 func (s *stepWorker) next(messages <-chan message, done <-chan struct{}) event {
 	var allGone <-chan time.Time
-	if s.list.allGone() {
-		allGone = time.After(lingering)
+	if s.progress.allGone() {
+		allGone = time.After(releaseTimeout)
 	}
 	select {
 	case <-done:
 		return waitEnded
 	case task := <-s.processes.ended:
-		s.list.processEnded(task)
+		s.progress.processEnded(task)
 		return otherEvent
 	case m := <-messages:
 		return s.hear(m)
@@ -143,20 +143,20 @@ func (s *stepWorker) next(messages <-chan message, done <-chan struct{}) event {
 func (s *stepWorker) hear(m message) event {
 	switch m.kind {
 	case processMessage:
-		isNew := s.list.name(m.task)
+		isNew := s.progress.name(m.task)
 		if isNew {
 			s.processes.add(m.task, m.pid)
 		}
 	case taskMessage:
 		if !s.step.IsExtern() {
-			s.replyTo(m.from).deadline(placement)
+			s.replyTo(m.from).deadline(placementTimeout)
 		}
 		s.waiting = append(s.waiting, m.from)
-		s.list.heard[m.task] = true
+		s.progress.heard[m.task] = true
 	case exitedMessage:
-		s.list.heard[m.task] = true
+		s.progress.heard[m.task] = true
 	case placedMessage:
-		s.list.placed = true
+		s.progress.placed = true
 	case releaseMessage:
 		s.release(s.replyTo(m.from))
 		return stepEnded
@@ -172,8 +172,8 @@ func (s *stepWorker) replyTo(to socket) *reply { return &reply{out: to, host: s.
 func (s *stepWorker) release(hook *reply) {
 	s.logUse(nil)
 	s.journal.toHook(hook)
-	// Only our exit can end a call that hangs, and free its lock. Given no verdict, the
-	// hook starts another worker.
+	// Only this process's exit can end a driver call that hangs, and free that GPU's lock. The
+	// hook gets no verdict, and so starts another worker.
 	if s.busy.Load() {
 		return
 	}

@@ -68,11 +68,11 @@ func TestWorkerWithACallThatHangsLeavesTheReleaseToAnother(t *testing.T) {
 		require.NoError(t, task.send("0"))
 		<-inDriver
 		if !releaseComesFirst {
-			assert.Contains(t, heard(task, "fail"), "error cannot set /dev/nvidia0 to shared: the driver did not answer within 1s")
+			assert.Contains(t, heard(t, task, "fail"), "error cannot set /dev/nvidia0 to shared: the driver did not answer within 1s")
 		}
 		require.NoError(t, slurmstepd.send("release", int(hooksEnd)))
 		_, _ = worker.Wait(t.Context())
 		require.NoError(t, hooksEnd.send("exited"))
-		assert.NotContains(t, heard(hook, "exited"), "ok")
+		assert.NotContains(t, heard(t, hook, "exited"), "ok")
 	}
 }

@@ -11,8 +11,8 @@ import (
 
 // checkSubmission judges a request on the submit host.
 func (w worker) checkSubmission(hook *reply) error {
-	// A job that is submitted from inside a shard job inherits this, and would look like one.
-	// Slurm sets it again if it is.
+	// A job that is submitted from inside a shard job inherits this variable, and would look like a shard
+	// job. Slurm sets the variable again if the new job really has a shard.
 	if w.env[decide.ShardVar] != "" {
 		hook.unset(decide.ShardVar)
 	}
@@ -42,7 +42,8 @@ func (w worker) checkComponent(request config.Request) error {
 		return errFirstComponent
 	default:
 		if earlier, _ := w.permit(*w.earlier); earlier != request {
-			return fmt.Errorf("the components of a heterogeneous job cannot differ in mode: give --gpu_cmode=%s in the first, or start them as separate steps", request)
+			return fmt.Errorf("the components of a heterogeneous job cannot differ in mode: "+
+				"give --gpu_cmode=%s in the first, or start them as separate steps", request)
 		}
 	}
 	return nil

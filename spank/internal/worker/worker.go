@@ -1,4 +1,5 @@
-// Package worker is the Go side of the plugin: it answers Slurm's hooks.
+// Package worker is the Go side of the plugin. A hook, which is C that Slurm calls, starts a worker process with a
+// verb such as "step" or "epilog". The worker answers with lines on a socket.
 package worker
 
 import (
@@ -44,7 +45,7 @@ func Serve(words []string, out io.Writer, root string, driver func(config.Settin
 	switch w.verb {
 	case "step":
 		w.serveStep(socketOf(out))
-	case "child":
+	case helperVerb:
 		w.holdDaemon(socketOf(out))
 	case "check":
 		hook.deadline(checkDeadline)
@@ -96,7 +97,7 @@ func (w worker) answerHook(hook *reply) {
 	}
 }
 
-// prolog notes for the job's steps what they cannot see themselves.
+// prolog writes down the job's mode and GPUs, which the job's steps cannot see themselves.
 func (w worker) prolog(h host, hook *reply) error {
 	noted := w.toNote(h.slurm)
 	if noted.Kind == "" {
@@ -127,7 +128,8 @@ func (w worker) noJobWideMode(err error) error {
 func (w worker) namedStep() claims.Step {
 	step, uid := w.step, strconv.FormatUint(uint64(w.user.UID), 10)
 	step.User = "uid " + uid
-	found, err := timed.Run(nameTimeout, context.DeadlineExceeded, func() (*user.User, error) { return user.LookupId(uid) })
+	lookUp := func() (*user.User, error) { return user.LookupId(uid) }
+	found, err := timed.Run(nameTimeout, context.DeadlineExceeded, lookUp)
 	if err == nil {
 		step.User = found.Username
 	}

@@ -3,7 +3,7 @@
 # namespaces. It builds the host's files, says "ready", and runs each line of its standard
 # input. When that closes it ends, taking every process and mount of the host with it.
 #
-# usage: boot.sh NAME DEBIAN_ROOT SHARED_FOLDER KIT_FOLDER CGROUP_BRANCH... [-- FOLDER_TO_SHOW...]
+# usage: boot.sh NAME DEBIAN_ROOT SHARED_DIRECTORY KIT_DIRECTORY CGROUP_BRANCH... [-- DIRECTORY_TO_SHOW...]
 set -eu
 
 if [ "$1" != --inside ]; then
@@ -79,9 +79,9 @@ else
 	done
 fi
 while [ $# != 0 ] && [ "$1" != -- ]; do shift; done
-for folder in "${@:2}"; do
-	mkdir -p ".$folder"
-	mount --bind -o ro "$folder" ".$folder"
+for directory in "${@:2}"; do
+	mkdir -p ".$directory"
+	mount --bind -o ro "$directory" ".$directory"
 done
 
 pivot_root . old

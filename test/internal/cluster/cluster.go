@@ -34,12 +34,12 @@ func Slowness() int {
 	return max(factor, 1)
 }
 
-// Patience is the limit on a wait for something that takes a moment.
-func Patience() time.Duration { return time.Duration(Slowness()) * 45 * time.Second }
+// Timeout is the limit on a wait for something that takes a moment.
+func Timeout() time.Duration { return time.Duration(Slowness()) * 45 * time.Second }
 
-// Poll reports whether done came true within Patience.
+// Poll reports whether done came true within Timeout.
 func Poll(done func() bool) bool {
-	for deadline := time.Now().Add(Patience()); !done(); time.Sleep(time.Duration(Slowness()) * 40 * time.Millisecond) {
+	for deadline := time.Now().Add(Timeout()); !done(); time.Sleep(time.Duration(Slowness()) * 40 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			return false
 		}

@@ -8,30 +8,30 @@ import (
 	"strings"
 )
 
-// Options say how a cluster differs from the usual one: two nodes with four fenced GPUs each,
+// Options say how a cluster differs from the usual one: two nodes with four GPUs each, ConstrainDevices=yes,
 // under proctrack/cgroup and PrologFlags=contain.
 type Options struct {
-	Devices      []int    // each node's device numbers, in NVML's order
-	MIG          []int    // those of them that have MIG on
-	Gres         string   // each node's Gres= in slurm.conf
-	N2           *Cards   // if it has others than those three fields say
-	GresConf     string   // the whole of gres.conf
-	Conf         []string // lines that replace or add to those of slurm.conf; "Key=" drops one
-	Unfenced     bool     // ConstrainDevices=no
-	Configless   bool     // the nodes fetch their configuration
-	Plugin       string   // its arguments in plugstack.conf
-	NoPlugin     bool
-	Lookout      bool              // plugstack.conf starts with test/standin/lookout.c
-	Namespaces   string            // the clone_ns_flags of namespace/linux, as in "CLONE_NEWNS, CLONE_NEWPID"
-	CPUs         int               // each node's, if not 320
-	CgroupConf   string            // more lines
-	Prepare      string            // a script that root runs on each node before slurmd starts
-	PrepareLogin string            // the same on the submit host, before slurmctld
-	Memory       bool              // ConstrainRAMSpace=yes
-	Dynamic      bool              // n2 is not in slurm.conf
-	Commands     map[string]string // scripts on every host's PATH, from the start
-	Files        map[string]string // more files in /etc/slurm
-	Show         []string          // directories of this machine that the hosts can read
+	Devices        []int    // each node's device numbers, in NVML's order
+	MIG            []int    // those of them that have MIG on
+	Gres           string   // each node's Gres= in slurm.conf
+	N2             *Cards   // if it has others than those three fields say
+	GresConf       string   // the whole of gres.conf
+	Conf           []string // lines that replace or add to those of slurm.conf; "Key=" drops one
+	NoDeviceCgroup bool     // ConstrainDevices=no
+	Configless     bool     // the nodes fetch their configuration
+	Plugin         string   // its arguments in plugstack.conf
+	NoPlugin       bool
+	Lookout        bool              // plugstack.conf starts with test/standin/lookout.c
+	Namespaces     string            // the clone_ns_flags of namespace/linux, as in "CLONE_NEWNS, CLONE_NEWPID"
+	CPUs           int               // each node's, if not 320
+	CgroupConf     string            // more lines
+	Prepare        string            // a script that root runs on each node before slurmd starts
+	PrepareLogin   string            // the same on the submit host, before slurmctld
+	Memory         bool              // ConstrainRAMSpace=yes
+	Dynamic        bool              // n2 is not in slurm.conf
+	Commands       map[string]string // scripts on every host's PATH, from the start
+	Files          map[string]string // more files in /etc/slurm
+	Show           []string          // directories of this machine that the hosts can read
 }
 
 // Cards is one node's GPUs.
@@ -138,7 +138,7 @@ func (o Options) cgroupConf() string {
 	if o.Memory {
 		conf += "ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n"
 	}
-	if !o.Unfenced {
+	if !o.NoDeviceCgroup {
 		conf += "ConstrainDevices=yes\n"
 	}
 	return conf + o.CgroupConf

@@ -81,8 +81,8 @@ func (h *Host) OpenGPUs() (devices []int) {
 	return devices
 }
 
-// ListFencedGPUs makes a fenced GPU keep its index and answer NO_PERMISSION.
-func (h *Host) ListFencedGPUs() { writeFile(h.driverFile("listed"), "", 0o644) }
+// ListDeniedGPUs makes a denied GPU keep its index and answer NO_PERMISSION.
+func (h *Host) ListDeniedGPUs() { writeFile(h.driverFile("listed"), "", 0o644) }
 
 // RemoveCard takes a card out of the driver's list, as a reload of the driver can. Its device file stays.
 func (h *Host) RemoveCard(device int) {

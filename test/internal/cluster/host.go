@@ -65,7 +65,7 @@ func (c *Cluster) boot(name string) (*Host, error) {
 		return nil, err
 	}
 	h.alive = stdin
-	limit := time.AfterFunc(Patience(), func() { _ = h.init.Process.Kill() })
+	limit := time.AfterFunc(Timeout(), func() { _ = h.init.Process.Kill() })
 	defer limit.Stop()
 	if line, _ := bufio.NewReader(stdout).ReadString('\n'); line != "ready\n" {
 		h.halt()
@@ -107,7 +107,7 @@ type Process struct {
 const Q = "nvidia-smi --query-gpu=compute_mode --format=csv,noheader"
 
 // Start runs a bash script on the host as alice, bob or root.
-func (h *Host) Start(user, script string) *Process { return h.StartWithin(3*Patience(), user, script) }
+func (h *Host) Start(user, script string) *Process { return h.StartWithin(3*Timeout(), user, script) }
 
 // StartWithin is Start with another time limit.
 func (h *Host) StartWithin(limit time.Duration, user, script string) *Process {
