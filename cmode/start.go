@@ -50,8 +50,9 @@ type Result struct {
 // StartTasks puts each task's GPUs into the requested mode for as long as the step lives or, without a request,
 // only repairs them. Release puts back what has changed, also after an error.
 //
-// It also reports whether this process should stay for the whole step, to keep the step's GPUs awake.
-// It should not if another step's process does that already, or if it has other jobs' GPUs open too.
+// It also reports whether this process should stay for the whole step, to keep the step's GPUs open. Without
+// persistence mode, the driver unloads a GPU that no process has open, and is slow to wake it again. The process should
+// not stay if another step's process does that already, or if it has other jobs' GPUs open too.
 func (n *Node) StartTasks(
 	step claims.Step, grant Grant, ask decide.Ask, tasks Tasks,
 ) (results []Result, shouldStay bool) {
@@ -96,8 +97,8 @@ type launch struct {
 	tasks Tasks
 	dir   func() (string, error) // makes and locks the step's directory, at the first call
 
-	// makesResets says that this step may make the pending resets of its GPUs. Its job began after the last gpu-cmode
-	// reset, and has its GPUs alone, so no job from before the reset can be using them.
+	// makesResets says that this step may carry out the pending resets of its GPUs. Its job began after the last
+	// gpu-cmode reset, and has its GPUs alone, so no job from before the reset can be using them.
 	makesResets bool
 }
 
@@ -170,7 +171,7 @@ func (l *launch) isOwn(device int) bool {
 	return l.Includes(device, l.node.reconciler.LikelyIndex(device))
 }
 
-// resets reports whether this step makes a GPU's pending reset.
+// resets reports whether this step carries out a GPU's pending reset.
 func (l *launch) resets(device int) bool { return l.makesResets && l.node.Store.Pending(device) != nil }
 
 // toRepair returns the GPUs of the whole node that this step would repair, if they were its own.
@@ -188,7 +189,7 @@ func (l *launch) repair(ctx context.Context) (tooStrict map[int]error) {
 	n := l.node
 	var attempts []attempt
 	for _, device := range slices.DeleteFunc(l.toRepair(), func(device int) bool { return !l.isOwn(device) }) {
-		// A job that was running at the reset, or that may share the GPU, can be using the GPU in its present mode.
+		// The GPU must not become stricter if a job from before the reset, or one that shares the GPU, may be using it.
 		mayTighten := l.makesResets || !n.slurm.JobsCanShareGPUs() && n.Store.Pending(device) == nil
 		occasion := reconcile.Occasion{Resets: l.resets(device), MayTighten: func() bool { return mayTighten }}
 		attempts = append(attempts, attempt{device: device, Occasion: occasion})

@@ -66,8 +66,9 @@ static int count_commas(const char *text)
 }
 
 /*
- * Rewrites CUDA_VISIBLE_DEVICES, which Slurm sets only after the worker has replied. Given the worker's line "gpus
- * 0,1 2 A 3 B", Slurm's value "3" becomes "B". A value that names both GPUs, or neither, becomes "0,1".
+ * Rewrites CUDA_VISIBLE_DEVICES, which Slurm sets only after the worker has replied. The worker's line is "gpus ALL
+ * OLD NEW OLD NEW ...". If Slurm's value names only some of those GPUs, each OLD in it becomes its NEW. Otherwise
+ * the value becomes ALL.
  */
 void name_gpus(struct hook h)
 {

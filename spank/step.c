@@ -1,9 +1,8 @@
 /*
  * A step's life in slurmstepd and in its tasks. The channel is a socket from them to the step's worker. Under
- * contain_spank, some hooks run in a child of slurmstepd that shares its memory, but has copies of its descriptors.
- * So slurmstepd can keep only descriptors that it opens at the start. Two others wait in unread messages of the
- * channel, where any hook can take them out: first the worker's end of the channel, and later the lock that shows
- * the step to be running.
+ * contain_spank, some hooks run in a child of slurmstepd, and a descriptor that such a hook opens dies with that
+ * child. So two descriptors are kept inside unread messages on the channel, which keep them open, and from which any
+ * hook can take them: first the worker's end of the channel, and later the lock that shows the step to be running.
  */
 #include "plugin.h"
 

@@ -43,7 +43,7 @@ HIDDEN int main(int argc, char **argv, char **envp)
 	const struct rlimit no_core = {0, 0};
 
 	close_inherited();
-	/* An MPS daemon would keep it open for good. */
+	/* An MPS daemon must not inherit the socket to the hook. */
 	fcntl(WORKER_FD, F_SETFD, FD_CLOEXEC);
 	umask(077);
 	/*

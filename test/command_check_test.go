@@ -61,7 +61,7 @@ func TestCheckNamesEachFaultAndItsAdvice(t *testing.T) {
 		{"sed -i s/gpu:4/gpu:3/ slurm.conf", "the node has 4 GPUs, but Slurm knows 3", 1},
 		{"sed -i s/gpu:4/gpu:a:1,gpu:b:2/ slurm.conf; echo AutoDetect=nvml >gres.conf", "the node has 4 GPUs, but Slurm knows 3", 1},
 		{"echo Name=gpu Count=4 Flags=CountOnly >gres.conf", "see that gres.conf has File=", 1},
-		{"echo PrologFlags=RunInJob >>slurm.conf; sed -i 's/$/ partition_default=shared:Viz/' plugstack.conf", "no partition_default=", 1},
+		{"echo PrologFlags=RunInJob >>slurm.conf; sed -i 's/$/ partition_default=shared:Viz/' plugstack.conf", "partition_default= reaches only a script's node", 1},
 		{"sed -i s/gpu:4/gpu:4,shard:8/ slurm.conf; sed -i s/File/Type=a\\ File/ gres.conf", "warning: n1 has shards, but /dev/nvidia0 is exclusive, so jobs cannot share it: set node_default=shared:n1", 0},
 		{"sed -i s/gpu:4/gpu:9/ slurm.conf; sed -i '1s/0 1$/1 1/' /driver/gpus", "warning: n1 refuses a request for exclusive: a MIG instance has no compute modes", 0},
 		{"sed -i '2s/1$/0/' /driver/gpus", "warning: persistence mode is off on /dev/nvidia1,", 0},

@@ -66,7 +66,7 @@ func (c *checker) checkNode(settings config.Settings) {
 	}
 	if c.conf.Lists("prologflags", "RunInJob") {
 		noProlog("under PrologFlags=RunInJob Slurm runs neither the plugin's prolog nor its epilog, " +
-			"so there is no job-wide mode and no partition_default=")
+			"so there is no job-wide mode, and partition_default= reaches only a script's node")
 	}
 	if !c.node.Constrained && c.faults == nil {
 		warn("ConstrainDevices is off, so only Slurm's variables say which GPUs are a job's: " +

@@ -10,7 +10,7 @@ import (
 
 // A step that has claims has a directory. Its claims are live while its slurmstepd keeps that directory locked.
 
-// BeginStep makes the step's directory, and gives the directory's lock to pass.
+// BeginStep makes the step's directory, locks it, and calls pass with the lock.
 func (s *Store) BeginStep(step Step, pass func(lock *os.File) error) (dir string, err error) {
 	if err := s.Dir.Create(); err != nil {
 		return "", err

@@ -65,7 +65,7 @@ func (s step) hasEveryNumber() bool {
 	return !slices.ContainsFunc(s.Node.GPUs, lacks) && !s.slurmExportsUUIDs()
 }
 
-// find returns a task's cards or, if those are not known, all that it can open.
+// find returns a task's cards. If areKnown is false, it returns every card that the task can open.
 func (s step) find(task inventory.Access, areKnown bool) found {
 	usable, failed := s.usable(task), s.Node.GPUs.Failed()
 	goesByNumbers := !s.hasDeviceCgroup() && !s.hasWholeNode() && s.numbers != nil
@@ -105,8 +105,8 @@ func (s step) usable(process inventory.Access) []int {
 	return s.Node.Managed(process.Usable)
 }
 
-// gresConfIsNewer reports whether gres.conf has lost a card since slurmd read it. The step then
-// has more GPUs than it can open of those that the file names.
+// gresConfIsNewer reports whether a card has been taken out of gres.conf since slurmd started. Slurm has then given
+// the step more GPUs than the step can open among those that gres.conf still names.
 func (s step) gresConfIsNewer() bool {
 	own := s.Node.Own.Usable
 	hasTooFew := len(s.Node.Managed(own))+s.instances() < len(s.numbers)
@@ -125,7 +125,8 @@ func (s step) reasonAgainstCgroup() *Reason {
 	}
 	opens := s.Node.GPUs.Count(devices)
 	if !s.isRestricted() && !s.hasWholeNode() && !s.hasEveryNumber() {
-		opens = len(devices) // a file with no card may be that of another job's GPU, which has gone
+		// Count device files, and not cards: a file whose card has gone may be another job's.
+		opens = len(devices)
 	}
 	furtherInstances := max(s.instances()-len(s.Node.GPUs.Among(devices).WithMIG()), 0) // one card can have several
 	switch {

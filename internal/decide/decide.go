@@ -66,8 +66,9 @@ func (s step) priority() Priority {
 	return Required
 }
 
-// hasTurnedGPUsDown recognizes "srun --gres=none". Under --exclusive, Slurm also assigns
-// a step no GPU, but there its job has the whole node.
+// hasTurnedGPUsDown recognizes "srun --gres=none": a step with no GPU, whose job has only some of
+// the node's GPUs. If the job has all the GPUs, or a shard of the only one, we assume --exclusive,
+// under which Slurm also assigns a step no GPU.
 func (s step) hasTurnedGPUsDown() bool {
 	onNode := len(s.tasks.Usable)
 	if s.slurm.Listed {
@@ -116,7 +117,7 @@ var (
 		"the task can use no /dev/nvidiaN", "is the NVIDIA driver loaded?",
 		"correct File= in gres.conf, or keep the node out with node_allow=none:NODE",
 	}
-	// The sample prolog for gres/mps takes any MPS process for its own, and sets the node down.
+	// Slurm's example prolog for gres/mps would mistake our daemon for its own, and set the node down.
 	errGresMPS = &Reason{
 		"the node has Slurm's gres/mps, which cannot run beside this daemon", otherNode + ", or ask for shared",
 		"take mps out of this node's modes with node_allow=",

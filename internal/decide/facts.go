@@ -63,8 +63,8 @@ type Facts struct {
 	// step on cgroup v2, the worker is only in the job's.
 	WorkerInStep bool
 
-	// AwaitsRepair says that some GPU of the node waits for a repair. Even a step with
-	// no request must then know its GPUs.
+	// AwaitsRepair says that some GPU of the node needs a repair: a step that has ended left it changed, or its reset
+	// is pending. Even a step with no request must then know whether that GPU is its own.
 	AwaitsRepair bool
 	Err          error // why no claim can be made on this node
 

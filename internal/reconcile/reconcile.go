@@ -27,7 +27,7 @@ type Reconciler struct {
 
 // Occasion says why a GPU is being put back, and what may be done to it.
 type Occasion struct {
-	// Resets gives the GPU the node's default, and so also makes its pending reset.
+	// Resets gives the GPU the node's default, and so also carries out its pending reset.
 	Resets bool
 	// MayTighten says whether the GPU may become stricter. It is called only if that
 	// matters, and never for the mode of a live claim.
@@ -107,9 +107,8 @@ func (r *Reconciler) needsDriver(device int, record claims.Record, o Occasion) b
 	return !hasLeftNothing(record, live, dead)
 }
 
-// hasLeftNothing reports whether the dead claims had the very mode that is to follow them. Either
-// another step keeps that mode, or we have never changed it. Confirmed alone does not show this:
-// if /run was full, that field is out of date.
+// hasLeftNothing reports whether the ended steps used the mode that the GPU should have next, so that there is nothing
+// to undo. Confirmed alone does not show this: if /run was full, that field is out of date.
 func hasLeftNothing(record claims.Record, live, dead []claims.Claim) bool {
 	next := cmp.Or(claims.ModeOf(live), record.Restore)
 	return record.Confirmed == next && !slices.ContainsFunc(dead, func(c claims.Claim) bool { return c.Mode != next })
@@ -170,7 +169,7 @@ func (r *Reconciler) settle(
 		}
 		err := r.setMode(card, outcome.Mode)
 		if record.Failure = failureOf(err); record.Failure != "" || err != nil && outcome.Mode != now {
-			_ = r.Store.Save(card.Device, record) // without room, the first write says enough
+			_ = r.Store.Save(card.Device, record) // if this fails, the Save above has recorded a failure
 			return outcome, err
 		}
 		if outcome.Mode != now {

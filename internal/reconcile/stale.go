@@ -34,7 +34,7 @@ func (r *Reconciler) RecordOf(card nvidia.GPU, record claims.Record) (claims.Rec
 		r.Log(fmt.Sprintf(format, nvidia.Path(card.Device), record.UUID, label(card)))
 		return claims.Record{Claims: dead}, nil
 	case live == nil && r.DefaultOf(card.Device) == "" && hasLeftNothing(record, live, dead):
-		record.Restore = "" // the mode was never ours, and its owner may have changed it since
+		record.Restore = "" // we never changed the mode, and someone else may have changed it since
 	}
 	return record, err
 }

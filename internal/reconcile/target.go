@@ -19,7 +19,7 @@ type facts struct {
 type Target struct {
 	Mode    nvidia.Mode // for now
 	Restore nvidia.Mode // for the time after its claims
-	// Later is a stricter mode that the GPU should have once no step holds it, but must wait for. It is usually empty.
+	// Later is a stricter mode that we may not set yet, since a running job may be using the GPU. It is usually empty.
 	Later nvidia.Mode
 }
 

@@ -46,7 +46,7 @@ func (d Dir) StepsOf(job uint32) []string {
 	return slices.DeleteFunc(d.Steps(), func(name string) bool { return !strings.HasPrefix(name, prefix) })
 }
 
-// CreateStep makes a step's directory, locks it, and gives the lock to pass.
+// CreateStep makes a step's directory, locks it, and calls pass with the lock.
 func (d Dir) CreateStep(name string, pass func(lock *os.File) error) error {
 	// The directory gets its name only when locked, or an epilog could take the step for ended.
 	hidden := d.Step("." + name)

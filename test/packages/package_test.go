@@ -40,29 +40,63 @@ func TestDebUpgradesTheLastVersionUnderARunningJob(t *testing.T) {
 	assert.Empty(t, result.Err)
 }
 
-func TestREADMEWorksWithTheDeb(t *testing.T) {
-	r := installed(t, slurmsDefaults, newDeb)
-	r.N1.SetModes("SSSS")
-	r.Admin(r.N1, "set -e\n"+r.Example("README.md", "Install")) // all hosts share /etc/slurm
-	examples := strings.Split("\n"+r.Example("README.md", "Use"), "\n$ ")[1:]
-	require.NotEmpty(t, examples)
-	for _, example := range examples {
-		command, output, _ := strings.Cut(strings.TrimSpace(example), "\n")
-		r.Prints(command, output)
+// followREADME runs each part of a code block on the hosts that its comment names. All hosts share one plugstack.conf.
+func followREADME(t *testing.T, r *rig.Rig, heading string) {
+	for _, part := range strings.Split("\n"+r.Example("README.md", heading), "\n# ")[1:] {
+		where, commands, _ := strings.Cut(part, "\n")
+		hosts := []*cluster.Host{r.Login}
+		switch {
+		case strings.Contains(where, "on every node and submit host"):
+			hosts = append(hosts, r.Nodes()...)
+		case where == "On every GPU node:":
+			hosts = r.Nodes()
+		default:
+			require.Equal(t, "Once for each plugstack.conf:", where)
+		}
+		for _, host := range hosts {
+			assert.NotContains(t, r.Admin(host, "set -e; exec 2>&1\n"+commands), "WARNING")
+		}
 	}
+}
 
+func TestREADMEInstallsThePluginCompletelyAndUndoesThat(t *testing.T) {
+	r := rig.Own(t, slurmsDefaults)
+	r.OK("mkdir build && cp /kit/*.deb build")
+	for _, host := range append(r.Nodes(), r.Login) {
+		r.Admin(host, "rm /usr/lib/*/slurm-wlm/gpu_cmode.so /usr/sbin/gpu-cmode")
+	}
+	r.N1.SetModes("SSSS")
+	r.N2.SetModes("SSSS")
+
+	followREADME(t, r, "Install")
+	assert.Contains(t, r.OK("srun --help | tr -s ' \n' ' '"), "Default is exclusive")
+	r.Prints("srun -N2 --gres gpu:1 cuda-modes", "modes exclusive", "modes exclusive")
+	for _, node := range r.Nodes() {
+		assert.Contains(t, r.Admin(node, "cat /run/systemctl.log"), "enable gpu-cmode-reset")
+		assert.NotContains(t, r.Admin(node, "gpu-cmode check 2>&1"), "restart slurmd")
+	}
+	command, output, _ := strings.Cut(strings.TrimSpace(r.Example("README.md", "Use")), "\n")
+	r.Prints(strings.TrimPrefix(command, "$ "), output)
+	r.AllEnded()
+
+	followREADME(t, r, "Undo it")
+	assert.NotContains(t, r.OK("srun --help"), "gpu_cmode")
+	r.Prints("srun -N2 --gres gpu:1 cuda-modes", "modes exclusive", "modes exclusive")
+}
+
+func TestPackageWarnsOnlyIfItIsRemovedWhileSlurmLoadsIt(t *testing.T) {
+	r := installed(t, slurmsDefaults, newDeb)
+	r.Admin(r.Login, "gpu-cmode enable")
 	r.Admin(r.Login, "dpkg -i build/*.deb 2>&1 | { ! grep WARNING; }")
 	removal := r.Login.Root("dpkg -r gpu-cmode")
 	assert.Zero(t, removal.Code)
 	assert.Contains(t, removal.Err, "*** WARNING: gpu_cmode.so is gone, but Slurm is still told to load it:\n/etc/slurm/plugstack.conf:1:")
 	r.Plugstack("")
-	r.AllEnded()
-	r.N1.SetModes("EEEE")
 }
 
 func TestREADMEsStepsAreSafeForAnyPlugstackAndPluginDir(t *testing.T) {
 	r := installed(t, cluster.Options{}, newDeb)
-	steps := "set -e; umask 077\n" + r.Example("README.md", "Install")
+	steps, _, _ := strings.Cut("set -e; umask 077\n"+r.Example("README.md", "Install"), "# On every GPU node")
 	// As in SchedMD's packages, PluginDir is not our directory.
 	r.Admin(r.Login, `mkdir /usr/lib/slurm; ln -s /usr/lib/*/slurm-wlm/* /usr/lib/slurm; rm /usr/lib/slurm/gpu_cmode.so
 		echo PluginDir=/usr/lib/slurm >>/etc/slurm/slurm.conf`)
@@ -76,7 +110,7 @@ func TestREADMEsStepsAreSafeForAnyPlugstackAndPluginDir(t *testing.T) {
 		old := r.Admin(r.Login, "cd /etc/slurm; rm -f plugstack.conf; "+before+"; cat plugstack.conf 2>/dev/null || true")
 		for range 2 {
 			r.Admin(r.Login, steps)
-			assert.Regexp(t, `^`+regexp.QuoteMeta(old)+`\n?(?m:^)required /usr/lib/\S+/gpu_cmode.so$`, r.OK("cat /etc/slurm/plugstack.conf"), before)
+			assert.Regexp(t, `^`+regexp.QuoteMeta(old)+`\n?(?m:^)required /usr/lib/\S+/gpu_cmode.so default=exclusive$`, r.OK("cat /etc/slurm/plugstack.conf"), before)
 		}
 		assert.Contains(t, r.OK("sbatch --help"), "--gpu_cmode", before)
 	}

@@ -13,6 +13,7 @@ import (
 
 // The hosts have no systemd. Their process 1 runs the lines of its input.
 const systemctl = `#!/bin/bash
+echo "$*" >>/run/systemctl.log
 [ "$*" = "restart slurmd" ] || exit 0
 starts() { grep -c "slurmd started on" /cluster/$(hostname)/log; }
 before=$(starts) pid=$(cat /run/slurmd.pid); kill $pid; while [ -e /proc/$pid ]; do sleep 0.1; done

@@ -34,7 +34,7 @@ func (w worker) ownPlan() (p plan) {
 func (w worker) completePlan(p plan, h host, slurm controller) plan {
 	noted, noteErr := h.gpus.Store.ReadNote(w.step.Job)
 	p.grant.OfJob = func(within time.Duration) (string, error) {
-		// A note that version 0.2.0 has written can have the wrong GPUs, so the site must qualify too.
+		// Version 0.2.0 could note the wrong GPUs, so a note is trusted only where the prolog can know them.
 		if noted.GPUs != nil && h.slurm.PrologKnowsGPUs() {
 			return *noted.GPUs, nil
 		}

@@ -19,7 +19,7 @@ const (
 // fallbacks carry a request that SLURM_GPU_CMODE does not, in order of precedence.
 // A test checks that spank/request.c hands over the same names.
 var fallbacks = []string{
-	"SLURM_SPANK_GPU_CMODE", // all that sbatch --export-file leaves
+	"SLURM_SPANK_GPU_CMODE", // the only one that survives sbatch --export-file
 	"SLURM_SPANK__SLURM_SPANK_OPTION_gpu_cmode_gpu_cmode",
 	"_SLURM_SPANK_OPTION_lua_gpu_cmode",
 	"SLURM_SPANK__SLURM_SPANK_OPTION_lua_gpu_cmode",
