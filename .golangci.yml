@@ -10,7 +10,7 @@ linters:
     rules:
       # A test has whole commands and messages on one line, so that a search finds them.
       - linters: [lll]
-        path: (^test/|_test\.go$)
+        path: ((^|/)test/|_test\.go$)
 formatters:
   enable: [gofmt]
 issues:
