@@ -116,7 +116,7 @@ func TestRunningJobsKeepTheirModesThroughResetsAndNewJobsGetTheDefault(outer *te
 		m := &resetting{host: hostIn(t, outer.TempDir(), "", 0, 1, 2)}
 		m.settings.Drain = rapid.Bool().Draw(t, "drain")
 		m.driver.Fault = func(method string, _ int) error {
-			if m.isBroken && method == "SetMode" {
+			if method == "SetMode" && m.isBroken { // a Describe can outlast its event, and must not read isBroken
 				return errDriver
 			}
 			return nil
