@@ -60,7 +60,7 @@ func TestTicketForABusyDeviceLeadsToItsCause(t *testing.T) {
 		{"-p Viz", two, "", "asked for that mode", ""},
 		{"--array=1-2%1", "[ $SLURM_ARRAY_TASK_ID = 2 ] || srun --gpu_cmode=exclusive " + two, "", "asked for that mode", ""},
 		{"--gpu_cmode=mps", "env -u CUDA_MPS_PIPE_DIRECTORY " + two, "", "no MPS client", "gpu_cmode=mps"},
-		{"", "srun --gpu_cmode=shared true; " + two, "", "outside those steps", ""},
+		{"", "srun --gpu_cmode=shared true; " + two, "", "outside the steps that had shared", ""},
 		{"", "SLURM_GPU_CMODE=shraed srun true; " + two, "", "typo", ""},
 		{"", "srun --gpu_cmode=shared true; " + two, "nvmlDeviceSetComputeMode 0 error 999", "was refused", ""},
 	} {
