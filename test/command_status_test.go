@@ -17,7 +17,7 @@ func TestStatusShowsTheLastJobsAfterDisable(t *testing.T) {
 	status := r.N1.Root("gpu-cmode status")
 	assert.Zero(t, status.Code)
 	assert.Regexp(t, `GPU-n1-0 +shared +job 1 step 0 \(alice\)`, status.Out)
-	assert.Contains(t, status.Err, "warning: /etc/slurm/plugstack.conf does not list the plugin")
+	assert.Regexp(t, `warning: /\S+/plugstack.conf does not list the plugin`, status.Err)
 	job.Finish()
 	assert.NotContains(t, r.Admin(r.N1, "gpu-cmode status"), "job")
 }

@@ -29,6 +29,9 @@ func TestPromiseEachStepStartsNVMLOnce(t *testing.T) {
 
 func TestAllTasksOfAStepShareOneWorker(t *testing.T) {
 	withAndWithoutDeviceCgroup(t, cluster.Options{}, func(t *testing.T, r *rig.Rig) {
+		if r.Options.NoDeviceCgroup && cluster.Slowness() > 1 {
+			t.Skip("without a device cgroup the worker stays for only a second, and 32 tasks take longer than that under emulation")
+		}
 		spyOn(r, r.N1)
 		r.Prints("srun -w n1 -n32 --gres gpu:2 --gpu_cmode=shared printenv SLURM_STEP_GPU_CMODE", slices.Repeat([]string{"shared"}, 32)...)
 		r.AllEnded()
