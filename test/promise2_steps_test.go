@@ -106,7 +106,7 @@ func TestHeterogeneousJobsChangeOnlyComponentsWithGPUs(t *testing.T) {
 	assert.Zero(t, job.Finish().Code)
 
 	assert.Equal(t, prohibited, r.Batch("sbatch",
-		"#SBATCH -w n1 --gpu_cmode=prohibited\n#SBATCH hetjob\n#SBATCH -w n2 --gres gpu:1\nsrun --het-group=1 $Q | head -1"))
+		"#SBATCH -w n1 --gpu_cmode=prohibited\n#SBATCH hetjob\n#SBATCH -w n2 --gres gpu:1\nsrun --het-group=1 $Q | sed -n 1p"))
 
 	refusal := r.Refused("srun --gres gpu:1 --gpu_cmode=shared $Q : --gres gpu:1 --gpu_cmode=prohibited $Q")
 	assert.Contains(t, strings.Join(refusal, "|"), "components of a heterogeneous job cannot differ in mode")
