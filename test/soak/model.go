@@ -49,7 +49,7 @@ type gpu struct {
 	now                 mode   // the driver's, when the judge last looked
 	rest                []mode // for when no step holds it. There are two if the judge cannot know whether a claim was made.
 	claims              []*claim
-	holder              *allocation // of the latest claim
+	holder              *allocation // of the latest claim that has not failed
 	pending, wasPending bool        // a reset is pending, and was when the judge last looked
 	// awaitsRepair excuses a mode that has not changed. The driver was broken, and nothing has had to repair the GPU since.
 	awaitsRepair bool
@@ -181,7 +181,10 @@ func (a *allocation) hold(g *gpu, c claim) {
 	case len(g.claims) == 0 && a.on.siteDefault() != "" && !g.pending:
 		g.rest = []mode{a.on.siteDefault()}
 	}
-	g.claims, g.holder = append(g.claims, &c), a
+	g.claims = append(g.claims, &c)
+	if !c.failed { // a claim that fails may not have reached this GPU, and then the job's epilog leaves it alone
+		g.holder = a
+	}
 	a.makeReset(g)
 	a.on.settle(g)
 }
