@@ -15,8 +15,7 @@ func TestPromiseAsynchronousStepIsMetOrRefused(t *testing.T) {
 	needSlurm(t, 2605, "srun --async")
 	withAndWithoutDeviceCgroup(t, cluster.Options{Conf: []string{"SlurmctldParameters=enable_stepmgr"}}, func(t *testing.T, r *rig.Rig) {
 		async := func(options string) string {
-			r.Batch("sbatch -w n1 --gres gpu:1", "srun --async -o async "+options+
-				" cuda-modes; while squeue -hs -j $SLURM_JOB_ID -o %i | grep -q '\\.0$' || [ ! -s async ]; do sleep 0.1; done")
+			r.Batch("sbatch -w n1 --gres gpu:1", "srun --async "+options+" sh -c 'cuda-modes >async'; until [ -s async ]; do sleep 0.1; done")
 			defer r.OK("rm async")
 			return r.Read("async")
 		}
