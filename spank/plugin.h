@@ -89,6 +89,7 @@ void name_gpus(struct hook h);
 pid_t start_worker(struct hook h, const char *verb, int fd);
 void ask_worker(struct hook h, int channel, const char *line, struct reply *reply);
 void reap_worker(pid_t pid, struct reply *reply);
+void wait_for_worker_to_go(pid_t group);
 void run_worker(struct hook h, const char *verb, struct reply *reply);
 
 /* step.c */

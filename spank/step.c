@@ -235,6 +235,8 @@ void step_release(struct hook h)
 	if (step.worker > 0)
 		ask_worker(h, step.channel, "release", reply);
 	reap_worker(step.worker, reply);
+	if (reply->ms_left > 0)
+		wait_for_worker_to_go(step.worker);
 	/* The step's worker may have ended, or been killed with the step. A new worker then works from the records. */
 	if (holds_lock(h)) {
 		for (int i = 0; i < RELEASE_TRIES && reply->verdict == NO_VERDICT && reply->ms_left > 0; i++)

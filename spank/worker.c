@@ -9,6 +9,8 @@
 #include <sys/auxv.h>
 #include <sys/wait.h>
 
+#define EXIT_WAIT_MS 1000
+
 /* Returns 0 or an errno. */
 static int spawn(pid_t *pid, char *words, size_t size, int fd)
 {
@@ -71,6 +73,16 @@ void reap_worker(pid_t pid, struct reply *reply)
 	}
 	if (pid > 0 && reply->ms_left <= 0)
 		kill(-pid, SIGKILL); /* its process group, since a step's worker forks */
+}
+
+/*
+ * Waits a little for a step's worker, which has forked and is no child of ours. On cgroup v1 it is in the step's device
+ * cgroup. If Slurm cannot remove that cgroup, its rules stay, and would deny a requeued job its new GPU.
+ */
+void wait_for_worker_to_go(pid_t group)
+{
+	for (int naps = 0; group > 0 && naps < EXIT_WAIT_MS * 4 && kill(-group, 0) == 0; naps++)
+		usleep(250);
 }
 
 /*

@@ -1,6 +1,7 @@
 package test
 
 import (
+	"fmt"
 	"net"
 	"strings"
 	"testing"
@@ -96,4 +97,15 @@ func TestTaskThatDiesBeforeItAsksHoldsUpNoOther(t *testing.T) {
 	r := rig.Usual(t)
 	r.Plugstack("required /kit/picky.so task_init_privileged:1:die\nrequired gpu_cmode.so")
 	assert.Equal(t, lines(shared, shared), r.Try("srun -w n1 -n3 --gres gpu:1 --gpu_cmode=shared $Q").Out)
+}
+
+// On cgroup v1 the worker is in its step's device cgroup, which Slurm cannot remove before the worker has gone.
+// A cgroup that stays keeps its rules, and would deny a requeued job its new GPU.
+func TestPromiseWorkerIsGoneBeforeSlurmRemovesTheStepsCgroups(t *testing.T) {
+	r := rig.Own(t, cluster.Options{})
+	r.OK(fmt.Sprintf(`for job in 1 2 3 4; do
+		sbatch -w n1 --gres gpu:1 --gpu_cmode=shared --wrap 'for step in $(seq %d); do srun true; done'
+	done`, 30/cluster.Slowness()))
+	r.AllEnded()
+	r.Until("Slurm has removed every step's cgroups", func() bool { return len(r.N1.Cgroups("step_")) == 0 })
 }
