@@ -88,8 +88,8 @@ void name_gpus(struct hook h);
 /* worker.c */
 pid_t start_worker(struct hook h, const char *verb, int fd);
 void ask_worker(struct hook h, int channel, const char *line, struct reply *reply);
-void reap_worker(pid_t pid, struct reply *reply);
-void wait_for_worker_to_go(pid_t group);
+void reap_child(pid_t pid, struct reply *reply);
+void end_step_worker(pid_t group, const struct reply *reply);
 void run_worker(struct hook h, const char *verb, struct reply *reply);
 
 /* step.c */

@@ -102,7 +102,7 @@ static void start_step_worker(struct hook h)
 	if (receive_line(step.channel, line, &end, 0) > 0) {
 		step.worker = step.needs_worker || may_open_a_gpu() ? start_worker(h, "step", end) : -1;
 		close(end);
-		reap_worker(step.worker, &reply); /* the worker forks, and its first process ends at once */
+		reap_child(step.worker, &reply); /* the worker forks, and its first process ends at once */
 	}
 }
 
@@ -136,7 +136,7 @@ static void claim_for_job(struct hook h)
 	start_step_worker(h);
 	send_line(step.channel, "placed", -1, &reply.ms_left);
 	ok = claim(h, 0, &reply);
-	reap_worker(step.worker, &reply);
+	end_step_worker(step.worker, &reply);
 	if (!ok)
 		step_release(h);
 }
@@ -234,9 +234,7 @@ void step_release(struct hook h)
 	holds_lock(h);
 	if (step.worker > 0)
 		ask_worker(h, step.channel, "release", reply);
-	reap_worker(step.worker, reply);
-	if (reply->ms_left > 0)
-		wait_for_worker_to_go(step.worker);
+	end_step_worker(step.worker, reply);
 	/* The step's worker may have ended, or been killed with the step. A new worker then works from the records. */
 	if (holds_lock(h)) {
 		for (int i = 0; i < RELEASE_TRIES && reply->verdict == NO_VERDICT && reply->ms_left > 0; i++)

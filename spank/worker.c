@@ -65,23 +65,30 @@ pid_t start_worker(struct hook h, const char *verb, int fd)
 }
 
 /* Never a blocking waitpid(): a process that is stuck in the driver may never exit. */
-void reap_worker(pid_t pid, struct reply *reply)
+void reap_child(pid_t pid, struct reply *reply)
 {
 	for (int naps = 1; pid > 0 && reply->ms_left > 0 && waitpid(pid, NULL, WNOHANG) == 0; naps++) {
 		usleep(naps <= 40 ? 50 : 1000); /* an ordinary exit takes about a millisecond */
 		reply->ms_left -= naps > 40;
 	}
 	if (pid > 0 && reply->ms_left <= 0)
-		kill(-pid, SIGKILL); /* its process group, since a step's worker forks */
+		kill(-pid, SIGKILL);
 }
 
 /*
- * Waits a little for a step's worker, which has forked and is no child of ours. On cgroup v1 it is in the step's device
- * cgroup. If Slurm cannot remove that cgroup, its rules stay, and would deny a requeued job its new GPU.
+ * Kills a step's worker that has not answered in time, and waits a little for any other to exit. That worker has forked
+ * and is no child of ours, so we know only its process group. On cgroup v1 it is in the step's device cgroup. If Slurm
+ * cannot remove that cgroup, its rules stay, and would deny a requeued job its new GPU.
  */
-void wait_for_worker_to_go(pid_t group)
+void end_step_worker(pid_t group, const struct reply *reply)
 {
-	for (int naps = 0; group > 0 && naps < EXIT_WAIT_MS * 4 && kill(-group, 0) == 0; naps++)
+	if (group <= 0)
+		return;
+	if (reply->ms_left <= 0) {
+		kill(-group, SIGKILL);
+		return;
+	}
+	for (int naps = 0; naps < EXIT_WAIT_MS * 4 && kill(-group, 0) == 0; naps++)
 		usleep(250);
 }
 
@@ -110,7 +117,7 @@ static void listen_to(struct hook h, int fd, struct reply *reply)
 			++*reply->lines;
 		apply_reply(h, fd, line, reply);
 		if (reply->wants_helper) {
-			reap_worker(start_worker(h, HELPER_VERB, fd), reply);
+			reap_child(start_worker(h, HELPER_VERB, fd), reply);
 			send_line(fd, "done", -1, &reply->ms_left);
 		}
 	}
@@ -140,5 +147,5 @@ void run_worker(struct hook h, const char *verb, struct reply *reply)
 	pid = start_worker(h, verb, ends[1]);
 	close(ends[1]);
 	listen_to(h, ends[0], reply);
-	reap_worker(pid, reply);
+	reap_child(pid, reply);
 }
